@@ -1,0 +1,71 @@
+# Every target sets up what it needs, in the .venv* folders.
+PYTHON ?= python3
+PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
+
+# To use an environment that is already set up, name its Python: make test-gpu RUN=python3
+RUN ?= .venv/bin/python
+READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
+
+PROTOS = $(wildcard src/weightwire/protocol/*.proto)
+PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
+
+.PHONY: all proto proto-check docs demo test test-gpu test-install lint format bench bench-peers
+
+all: proto docs
+
+demo: $(READY)
+	$(RUN) -m weightwire demo
+
+test: $(READY)
+	$(RUN) -m pytest -m "not gpu"
+
+test-gpu: $(READY)
+	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
+	$(RUN) -m pytest -m gpu tests/transfer
+
+test-install: .venv/ready .venv-oldest/ready
+	scripts/check_install.sh
+
+lint: $(READY)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(dir $(RUN))lint-imports
+
+format: $(READY)
+	$(RUN) -m ruff check --fix-only .
+	$(RUN) -m ruff format .
+
+bench: $(READY)
+	$(RUN) -m weightwire bench $(ARGS)
+
+bench-peers: $(READY) .venv-modelexpress/ready
+	$(RUN) benchmarks/with_modelexpress.py .venv-modelexpress/bin/python $(ARGS)
+
+docs: $(READY)
+	$(RUN) scripts/settings_table.py docs/settings.md
+
+proto: .venv-oldest/ready
+	$(PROTOC) --python_out=src --pyi_out=src $(PROTOS)
+
+proto-check: .venv-oldest/ready
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	$(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" $(PROTOS) && \
+	for file in $$(cd "$$fresh" && find . -type f); do \
+	    cmp "$$fresh/$$file" "src/$$file" || { echo "src/$$file is stale: run make"; exit 1; }; \
+	done
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(PIP_INSTALL) -r requirements-dev.txt
+	@touch $@
+
+.venv-oldest/ready: requirements-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python $(PIP_INSTALL) -r $<
+	@touch $@
+
+.venv-modelexpress/ready:
+	$(PYTHON) -m venv .venv-modelexpress
+	.venv-modelexpress/bin/python $(PIP_INSTALL) torch==2.13.0 modelexpress==0.7.0 nixl-cu12==1.5.2
+	@touch $@

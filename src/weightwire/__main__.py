@@ -1,0 +1,3 @@
+from weightwire.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""Network addresses: how they are written, which are loopback, and how one is bound."""
+
+import ipaddress
+import os
+import re
+import socket
+from typing import NamedTuple
+
+_HOST_NAME = re.compile(r"(?:[A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_host(text: str) -> str:
+    """Return a host name or an IP address, without brackets. Raises `ValueError`."""
+    host = text.strip().removeprefix("[").removesuffix("]")
+    if _ip(host) is None and not _HOST_NAME.fullmatch(host):
+        raise ValueError("expected a host name or an IP address, with no port")
+    return host
+
+
+def parse_address(text: str) -> Address:
+    """Read `HOST:PORT`, where an IPv6 host may be bracketed or not. Raises `ValueError`."""
+    host, _, port = text.strip().rpartition(":")
+    try:
+        if re.fullmatch(r"[0-9]{1,5}", port) and int(port) <= 65535:
+            return Address(parse_host(host), int(port))
+    except ValueError:
+        pass
+    raise ValueError("expected HOST:PORT, such as localhost:8001 or [::1]:8001")
+
+
+def is_loopback(host: str) -> bool:
+    """Whether an IP address reaches only this host."""
+    ip = _ip(host)
+    return ip is not None and ip.is_loopback
+
+
+def is_wildcard(host: str) -> bool:
+    ip = _ip(host)
+    return ip is not None and ip.is_unspecified
+
+
+def resolve(host: str) -> list[str]:
+    """The IP addresses of a host, IPv4 first. Raises `OSError`."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    found.sort(key=lambda entry: entry[0] != socket.AF_INET)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def route_to(address: Address) -> str:
+    """The IP address of the interface that reaches `address`. Raises `OSError`."""
+    failure = OSError(f"{address.host} has no address")
+    for ip in resolve(address.host):
+        try:
+            with socket.socket(_family(ip), socket.SOCK_DGRAM) as probe:
+                probe.connect((ip, address.port))  # Asks the routing table. Nothing is sent.
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def listen_on(ip: str, port: int) -> socket.socket:
+    """A listening socket. The IPv6 wildcard takes IPv4 too. Raises `OSError`."""
+    family = _family(ip)
+    both = family == socket.AF_INET6 and is_wildcard(ip)
+    return socket.create_server((ip, port), family=family, backlog=1024, dualstack_ipv6=both)
+
+
+def explain(error: OSError) -> str:
+    """The cause alone, without the address that `socket` appends to it."""
+    return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror)
+
+
+def _family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(ip, "ipv4_mapped", None) or ip

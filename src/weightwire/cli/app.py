@@ -1,0 +1,119 @@
+"""The commands' names, flags and help."""
+
+from typing import Annotated
+
+import typer
+
+import weightwire
+
+app = typer.Typer(
+    help="Get model weights into the processes that need them. "
+    "Every setting is also a WEIGHTWIRE_* variable, and the token is only that: WEIGHTWIRE_TOKEN.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They can print local variables, the token among them.
+)
+
+Server = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="The coordinator.", show_default="localhost:8001"),
+]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(weightwire.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def serve(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where to listen.")
+    ] = "127.0.0.1:8001",
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="sqlite://PATH keeps records in a file.", show_default="in memory"
+        ),
+    ] = None,
+    insecure: Insecure = False,
+    json: Json = False,
+) -> None:
+    """Run the coordinator."""
+    from weightwire.cli.services import run_coordinator
+
+    run_coordinator(listen, json, store=store, insecure=insecure or None)
+
+
+@app.command()
+def seed(
+    uri: Annotated[str, typer.Argument(help="A folder, a safetensors file or a Hub model.")],
+    revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
+    server: Server = None,
+    host: Annotated[str | None, typer.Option(help="The address that readers dial.")] = None,
+    port: Annotated[
+        str | None, typer.Option(help="The port that readers dial, or a range.")
+    ] = None,
+    insecure: Insecure = False,
+    json: Json = False,
+) -> None:
+    """Hold a checkpoint in memory and serve it."""
+    from weightwire.cli.services import run_seed
+
+    run_seed(uri, revision, json, server=server, host=host, port=port, insecure=insecure or None)
+
+
+@app.command()
+def status(server: Server = None, json: Json = False) -> None:
+    """List models, versions and holders."""
+    from weightwire.cli.admin import show_status
+
+    show_status(server, json)
+
+
+@app.command()
+def retire(model: str, version: str, server: Server = None) -> None:
+    """Stop offering a version, and free its name."""
+    from weightwire.cli.admin import retire_version
+
+    retire_version(server, model, version)
+
+
+@app.command()
+def bench(
+    shape: Annotated[
+        list[str] | None, typer.Option(help="dense or moe.", show_default="both")
+    ] = None,
+    size: Annotated[
+        str, typer.Option(help="Each model's size. It takes 4 times this in memory.")
+    ] = "2.06GB",
+    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds, after the first.")] = 5,
+    json: Json = False,
+) -> None:
+    """Measure transfers on this machine, each beside its limit."""
+    from weightwire.cli.bench.run import run_bench
+
+    run_bench(shape, size, rounds, json)
+
+
+@app.command()
+def demo(json: Json = False) -> None:
+    """Move a real model from one process into a random twin in another."""
+    from weightwire.cli.demo import run_demo
+
+    run_demo(json)

@@ -1,0 +1,1 @@
+"""`weightwire bench`: `run` interleaves the cases, `ends` are the two processes, `table` judges."""

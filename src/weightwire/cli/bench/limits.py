@@ -1,0 +1,82 @@
+"""The limits that transfers are judged by: the same tensors, moved with no check at all."""
+
+import ctypes
+import socket
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from weightwire.layout.columns import Ints
+from weightwire.memory import syscalls
+from weightwire.transport.nixl_agent import bindings
+from weightwire.transport.nixl_registry import whole_pages
+
+_SOCKET_BUFFER_BYTES = 512 << 10  # The quickest on loopback. The kernel's default is slower.
+_BATCH = 1024
+
+
+def memcpy(pairs: Sequence[tuple[int, int, int]]) -> None:
+    move = ctypes.memmove
+    for target, source, nbytes in pairs:
+        move(target, source, nbytes)
+
+
+def tuned(sock: socket.socket) -> socket.socket:
+    for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        sock.setsockopt(socket.SOL_SOCKET, option, _SOCKET_BUFFER_BYTES)
+    return sock
+
+
+def pump(call: Callable[[int, Ints], int], sockets: Sequence[socket.socket], runs: Ints) -> None:
+    """Send or receive the runs, in equal shares over the sockets, 1,024 tensors to a call."""
+
+    def share(sock: socket.socket, part: Ints) -> None:
+        for start in range(0, len(part), _BATCH):
+            batch = part[start : start + _BATCH]
+            while len(batch):
+                if not (moved := call(sock.fileno(), batch)):
+                    raise ConnectionError("The other end of the benchmark has gone")
+                batch = syscalls.skip(batch, moved)
+
+    ends = np.cumsum(runs[:, 1])
+    cuts = np.searchsorted(ends, ends[-1] * np.arange(1, len(sockets)) / len(sockets))
+    with ThreadPoolExecutor(len(sockets)) as executor:
+        list(executor.map(share, sockets, np.split(runs, cuts)))
+
+
+class BareNixl:
+    """An agent with its memory registered and its peer loaded, so that only the read is timed."""
+
+    def __init__(self, runs: Ints) -> None:
+        self._nixl = nixl = bindings()
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.useListenThread, config.pthrDelay = True, False, 100_000
+        self._agent = nixl.nixlAgent(uuid.uuid4().hex, config)
+        self._agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"})
+        start, end = whole_pages(runs[:, 0], runs.sum(axis=1))
+        spans = self._table(np.column_stack((start, end - start)))
+        self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, spans))
+        self._ours = nixl.nixlXferDList(nixl.DRAM_SEG, self._table(runs))
+
+    def metadata(self) -> str:
+        return bytes(self._agent.getLocalMD()).hex()
+
+    def meet(self, metadata: str, runs: Ints) -> None:
+        self._peer = self._agent.loadRemoteMD(bytes.fromhex(metadata))
+        self._theirs = self._nixl.nixlXferDList(self._nixl.DRAM_SEG, self._table(runs))
+
+    def read(self) -> None:
+        handle = self._agent.createXferReq(
+            self._nixl.NIXL_READ, self._ours, self._theirs, self._peer
+        )
+        status = self._agent.postXferReq(handle)
+        while status == self._nixl.NIXL_IN_PROG:
+            status = self._agent.getXferStatus(handle)
+        self._agent.releaseXferReq(handle)
+
+    @staticmethod
+    def _table(runs: Ints) -> Any:
+        return np.column_stack((runs, np.zeros(len(runs), np.int64))).view(np.uint64)

@@ -1,0 +1,104 @@
+"""`weightwire demo`: one process holds a model, and a second fills a random twin from it."""
+
+import importlib.util
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from weightwire.cli.output import note, say, say_json
+from weightwire.cli.worker import Worker
+from weightwire.client import serve
+from weightwire.errors import NotFound, TransferFailed, Unauthorized, Unavailable
+from weightwire.storage.hub import HubOrigin
+from weightwire.telemetry import format_bytes
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_HUB_SECONDS = 10.0
+_REPLICAS = "weightwire.cli.demo_replicas"
+_Tell = Callable[[str], None]
+
+
+def run_demo(as_json: bool) -> None:
+    tell = note if as_json else say
+    with serve() as coordinator, tempfile.TemporaryDirectory() as scratch:
+        tell(f"Started a coordinator on {coordinator.address}.")
+        can_run = all(map(importlib.util.find_spec, ("torch", "transformers")))
+        story = _move_and_run if can_run else _move_only
+        result = story(coordinator.address, _download(tell), Path(scratch), tell)
+    if as_json:
+        say_json(result)
+
+
+def _download(tell: _Tell) -> str | None:
+    tell(f"Fetching {MODEL} (269 MB, kept in the Hub's cache).")
+    try:
+        origin = HubOrigin(MODEL, "main", _HUB_SECONDS)
+        origin.open()
+        files = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+        return str(origin.download(files))
+    except (Unavailable, NotFound, Unauthorized) as error:
+        tell(f"{error}.")
+        tell("No network to the Hub, so this demo uses a generated Llama instead.")
+        return None
+
+
+def _move_and_run(server: str, folder: str | None, scratch: Path, tell: _Tell) -> dict[str, Any]:
+    name = MODEL if folder else "generated-llama"
+    with Worker(f"{_REPLICAS}:Replica") as first, Worker(f"{_REPLICAS}:Replica") as twin:
+        folder = folder or first.call("generate_checkpoint", str(scratch))
+        first.begin("load", folder)
+        twin.begin("build_random", folder)
+        tell(f"Process {first.result()} loaded {name} with transformers.")
+        tell(f"Process {twin.result()} built a twin with random weights.")
+        expected, before = first.call("answer"), twin.call("answer")
+        tell(f"  Prompt:       {expected['prompt']}")
+        tell(f"  Original:     {expected['text']}")
+        tell(f"  Twin, before: {before['text'][:70]}")
+        first.call("publish", server, name)
+        report = twin.call("pull", server, name)
+        _tell_report(report, tell)
+        after = twin.call("answer")
+        tell(f"  Twin, after:  {after['text']}")
+    if after["tokens"] != expected["tokens"]:
+        raise TransferFailed("The twin's tokens differ from the original's: please report this")
+    tell(f"The twin answers with the same {len(after['tokens'])} tokens.")
+    tokens = {"original": expected["tokens"], "before": before["tokens"], "after": after["tokens"]}
+    return {"model": name, "report": report, "tokens": tokens}
+
+
+def _move_only(server: str, folder: str | None, scratch: Path, tell: _Tell) -> dict[str, Any]:
+    name = MODEL if folder else "generated-llama"
+    with Worker(f"{_REPLICAS}:Replica") as first, Worker(f"{_REPLICAS}:Replica") as second:
+        folder = folder or _write_embedding(scratch)
+        first.call("hold_checkpoint", server, folder)
+        tell(f"One process loaded {name}, and another now reads it from that one.")
+        report = second.call("hold_checkpoint", server, folder)
+    _tell_report(report, tell)
+    tell("To see the copy answer a prompt, install torch and transformers: the `demo` extra.")
+    return {"model": name, "report": report, "tokens": None}
+
+
+def _tell_report(report: dict[str, Any], tell: _Tell) -> None:
+    moved, seconds = report["wire_bytes"], report["seconds"]
+    transports = " and ".join(source["transport"] for source in report["sources"])
+    tell(
+        f"Pulled {format_bytes(moved)} in {seconds:.3f} s ({format_bytes(moved / seconds)}/s) "
+        f"over the {transports} transport, with every byte checked."
+    )
+    for fallback in report["fallbacks"]:
+        tell(f"  {fallback}")
+
+
+def _write_embedding(folder: Path) -> str:
+    """With neither torch nor a network, one random tensor of a Llama stands for all of it."""
+    values = np.random.default_rng(0).random((32000, 512), dtype=np.float32)
+    entry = {"dtype": "F32", "shape": values.shape, "data_offsets": (0, values.nbytes)}
+    header = json.dumps({"model.embed_tokens.weight": entry}).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.writelines((len(header).to_bytes(8, "little"), header, values.data))
+    return str(folder)

@@ -1,0 +1,24 @@
+"""Which holder to try first, and over which transports. Pure, but for the shuffle."""
+
+import random
+from collections.abc import Iterable
+
+from weightwire.protocol.coordinator_pb2 import Holder
+
+
+def rank_holders(holders: Iterable[Holder], machine: str) -> list[Holder]:
+    """This machine's first, then those that hold most. Equals are shuffled, to spread readers."""
+    return sorted(holders, key=lambda h: (h.machine != machine, -h.nbytes, random.random()))
+
+
+def rank_transports(setting: str, *, same_machine: bool, rdma: bool, on_device: bool) -> list[str]:
+    """The transports that could serve this pair, best first.
+
+    Without RDMA or a shared machine NIXL runs over UCX's own TCP, at a fraction of `tcp`'s rate, so
+    `auto` leaves it out.
+    """
+    if setting != "auto":
+        return [setting]
+    if same_machine:
+        return ["nixl", "local", "tcp"] if on_device else ["local", "tcp"]
+    return ["nixl", "tcp"] if rdma else ["tcp"]

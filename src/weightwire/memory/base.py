@@ -1,0 +1,128 @@
+"""`Memory`: the shards of a manifest, where they lie, and what keeps them alive."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weightwire.layout.columns import Ints
+from weightwire.layout.manifest import Manifest
+from weightwire.layout.plan import Selection, Slices
+from weightwire.memory.digests import SUM64, XXH3
+from weightwire.memory.host import array_at
+from weightwire.memory.overlap import Footprint
+from weightwire.memory.regions import HOST, Regions
+
+
+class Extents(NamedTuple):
+    """Stretches of regions, none longer than a block."""
+
+    regions: Regions
+    row: Ints
+    start: Ints  # In bytes, counted in row-major order.
+    runs: Ints  # (address, length). The address holds only where the row is contiguous.
+    shard: Ints  # The manifest's row.
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """All that follows from addresses and shapes alone. It is reused while they stay the same."""
+
+    manifest: Manifest
+    regions: Regions
+
+    @cached_property
+    def runs(self) -> Ints:
+        blocks = self.manifest.blocks
+        return np.column_stack((self.regions.address[blocks.row] + blocks.start, blocks.length))
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return Footprint(self.regions, np.flatnonzero(self.manifest.own_bytes))
+
+    @cached_property
+    def tangled_rows(self) -> Ints:
+        return self.footprint.tangled_rows()
+
+    @cached_property
+    def device_rows(self) -> Ints:
+        return np.flatnonzero((self.regions.device != HOST) & (self.manifest.own_bytes > 0))
+
+    @cached_property
+    def digest_kind(self) -> str:
+        """The kind that is cheaper where most of the bytes are."""
+        on_device = int(self.manifest.own_bytes[self.device_rows].sum())
+        return SUM64 if 2 * on_device > self.manifest.nbytes else XXH3
+
+    def warm(self) -> None:
+        """Build the tables that serving needs now, for a busy GIL would make that slow later."""
+        _ = self.runs, self.regions.plain, self.digest_kind, self.manifest.digest
+
+    def extents(self, selection: Selection) -> Extents:
+        if isinstance(selection, Slices):
+            cut = self.regions.cut(selection)
+            rows = np.arange(len(cut.address), dtype=np.int64)
+            runs = np.column_stack((cut.address, cut.nbytes))
+            return Extents(cut, rows, np.zeros_like(rows), runs, selection.row)
+        blocks = self.manifest.blocks
+        rows = blocks.row[selection]
+        return Extents(self.regions, rows, blocks.start[selection], self.runs[selection], rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    placement: Placement
+    owners: Sequence[Any]  # torch storages or numpy arrays.
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.placement.manifest
+
+    def overlaps(self, other: "Memory") -> bool:
+        return self.placement.footprint.touches(other.placement.footprint)
+
+    def same_as(self, other: "Memory") -> bool:
+        """Whether both are the same names in the same places."""
+        ours, theirs = self.placement.regions, other.placement.regions
+        return (
+            self.manifest == other.manifest
+            and np.array_equal(ours.address, theirs.address)
+            and np.array_equal(ours.strides, theirs.strides)
+        )
+
+    def still_allocated(self, rows: Ints) -> bool:
+        """False once a storage was resized, which frees memory however many references it has."""
+        regions = self.placement.regions
+        for row in np.unique(rows).tolist():
+            owner = self.owners[regions.owner[row]]
+            if not isinstance(owner, np.ndarray):
+                start = owner.data_ptr()
+                if not start <= regions.address[row] <= regions.end[row] <= start + owner.nbytes():
+                    return False
+        return True
+
+    def wait_for_devices(self) -> None:
+        """Let the caller's queued kernels finish with this memory before it is read or written."""
+        if len(rows := self.placement.device_rows):
+            from weightwire.memory.device import wait_for_callers
+
+            wait_for_callers(self.owners[i] for i in self.placement.regions.owner[rows].tolist())
+
+    def copy_row(self, row: int, source: "Memory", source_row: int) -> None:
+        """Fill one row from a row of the same shape and dtype."""
+        ends = ((self, row), (source, source_row))
+        if all(memory.placement.regions.device[at] == HOST for memory, at in ends):
+            target, values = (array_at(*memory.placement.regions.view(at)) for memory, at in ends)
+            np.copyto(target, values)
+            return
+        from weightwire.memory import device
+
+        def tensor(memory: Memory, at: int) -> Any:
+            regions = memory.placement.regions
+            if regions.device[at] == HOST:
+                return device.on_host(*regions.view(at))
+            return device.on_device(memory.owners[regions.owner[at]], regions.view(at))
+
+        device.copy_all([(tensor(self, row), tensor(source, source_row))])

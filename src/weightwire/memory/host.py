@@ -1,0 +1,57 @@
+"""Host memory by address, without torch.
+
+Tensors are never turned into numpy arrays with `.numpy()`: that forbids resizing their storage for
+good, which breaks FSDP, and it costs ten times as much as asking for the address.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+import tempfile
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightwire.errors import InvalidInput
+from weightwire.telemetry import format_bytes
+
+ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+"""Slicing this is the cheapest way from an address to a buffer."""
+
+
+def array_at(
+    address: int, shape: tuple[int, ...], word: int, strides: tuple[int, ...] | None = None
+) -> NDArray[Any]:
+    """An array of `word`-byte integers over memory that the caller keeps alive."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": "|u1" if word == 1 else f"<i{word}",
+        "shape": shape,
+        "strides": strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def allocate(nbytes: int, *, on_disk: bool = False) -> NDArray[np.uint8]:
+    """Page-aligned zeros that cost nothing until they are touched."""
+    size = max(nbytes, 1)
+    try:
+        if on_disk:
+            with tempfile.TemporaryFile() as file:
+                # Writing the space now turns a full disk into an error, and not a SIGBUS later.
+                for start in range(0, size, 1 << 20):
+                    file.write(bytes(min(1 << 20, size - start)))
+                file.flush()
+                return np.frombuffer(mmap.mmap(file.fileno(), size), dtype=np.uint8)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        where = "the temporary folder" if on_disk else "memory"
+        raise InvalidInput(f"{format_bytes(nbytes)} do not fit in {where}: {error}") from None
+    # Faulting in 4 KiB pages is several times slower than the wire. Not every kernel has huge ones.
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype=np.uint8)

@@ -1,0 +1,197 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Name(_message.Message):
+    __slots__ = ("model", "version", "variant")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: str
+    variant: str
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., variant: _Optional[str] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    name: Name
+    content: str
+    stamp: int
+    nbytes: int
+    metadata_json: str
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ...) -> None: ...
+
+class Holder(_message.Message):
+    __slots__ = ("id", "name", "address", "machine", "network", "local_socket", "transports", "nbytes", "stamp")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    address: str
+    machine: str
+    network: str
+    local_socket: str
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    nbytes: int
+    stamp: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., network: _Optional[str] = ..., local_socket: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., nbytes: _Optional[int] = ..., stamp: _Optional[int] = ...) -> None: ...
+
+class AnnounceRequest(_message.Message):
+    __slots__ = ("record", "holder")
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    record: Record
+    holder: Holder
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ...) -> None: ...
+
+class AnnounceReply(_message.Message):
+    __slots__ = ("outcome", "record", "heartbeat_seconds")
+    class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        OUTCOME_UNSPECIFIED: _ClassVar[AnnounceReply.Outcome]
+        ACCEPTED: _ClassVar[AnnounceReply.Outcome]
+        TAKEN: _ClassVar[AnnounceReply.Outcome]
+        RETIRED: _ClassVar[AnnounceReply.Outcome]
+    OUTCOME_UNSPECIFIED: AnnounceReply.Outcome
+    ACCEPTED: AnnounceReply.Outcome
+    TAKEN: AnnounceReply.Outcome
+    RETIRED: AnnounceReply.Outcome
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    outcome: AnnounceReply.Outcome
+    record: Record
+    heartbeat_seconds: float
+    def __init__(self, outcome: _Optional[_Union[AnnounceReply.Outcome, str]] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., heartbeat_seconds: _Optional[float] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("name", "holder_id", "stamp")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    name: Name
+    holder_id: str
+    stamp: int
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., holder_id: _Optional[str] = ..., stamp: _Optional[int] = ...) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ("claims",)
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    claims: _containers.RepeatedCompositeFieldContainer[Claim]
+    def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
+
+class HeartbeatReply(_message.Message):
+    __slots__ = ("forgotten", "heartbeat_seconds")
+    FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    forgotten: _containers.RepeatedScalarFieldContainer[str]
+    heartbeat_seconds: float
+    def __init__(self, forgotten: _Optional[_Iterable[str]] = ..., heartbeat_seconds: _Optional[float] = ...) -> None: ...
+
+class WithdrawRequest(_message.Message):
+    __slots__ = ("claims",)
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    claims: _containers.RepeatedCompositeFieldContainer[Claim]
+    def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
+
+class RetireRequest(_message.Message):
+    __slots__ = ("model", "version", "request_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: str
+    request_id: str
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class Version(_message.Message):
+    __slots__ = ("record", "holders", "variants")
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    VARIANTS_FIELD_NUMBER: _ClassVar[int]
+    record: Record
+    holders: _containers.RepeatedCompositeFieldContainer[Holder]
+    variants: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., variants: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FindRequest(_message.Message):
+    __slots__ = ("name", "network", "seen_tag", "wait_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_FIELD_NUMBER: _ClassVar[int]
+    SEEN_TAG_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: Name
+    network: str
+    seen_tag: str
+    wait_seconds: float
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., network: _Optional[str] = ..., seen_tag: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class FindReply(_message.Message):
+    __slots__ = ("version", "tag")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    version: Version
+    tag: str
+    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tag: _Optional[str] = ...) -> None: ...
+
+class NextRequest(_message.Message):
+    __slots__ = ("model", "after", "after_stamp", "wait_seconds")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    AFTER_STAMP_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    after: str
+    after_stamp: int
+    wait_seconds: float
+    def __init__(self, model: _Optional[str] = ..., after: _Optional[str] = ..., after_stamp: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class NextReply(_message.Message):
+    __slots__ = ("record", "after_stamp")
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    AFTER_STAMP_FIELD_NUMBER: _ClassVar[int]
+    record: Record
+    after_stamp: int
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., after_stamp: _Optional[int] = ...) -> None: ...
+
+class ListRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ListReply(_message.Message):
+    __slots__ = ("versions",)
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    versions: _containers.RepeatedCompositeFieldContainer[Version]
+    def __init__(self, versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ...) -> None: ...
+
+class Tombstone(_message.Message):
+    __slots__ = ("stamp", "version_stamp", "request_ids")
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    VERSION_STAMP_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    stamp: int
+    version_stamp: int
+    request_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, stamp: _Optional[int] = ..., version_stamp: _Optional[int] = ..., request_ids: _Optional[_Iterable[str]] = ...) -> None: ...

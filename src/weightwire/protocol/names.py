@@ -1,0 +1,57 @@
+"""The limits on what a record holds. Clients check them too, for a quicker error."""
+
+import json
+from collections.abc import Mapping
+
+from weightwire.errors import InvalidInput
+from weightwire.protocol.coordinator_pb2 import Name
+
+MAX_NAME_BYTES = 4096  # A checkpoint's name is its path.
+MAX_METADATA_BYTES = 64 << 10
+
+
+def check_text(what: str, text: object, *, may_be_empty: bool = False) -> str:
+    if not isinstance(text, str) or not (text or may_be_empty):
+        kind = "a string" if may_be_empty else "a string that is not empty"
+        raise InvalidInput(f"The {what} must be {kind}, not {repr(text)[:80]}")
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise InvalidInput(f"The {what} {text[:80]!r} is not valid Unicode: rename it") from None
+    if size > MAX_NAME_BYTES:
+        raise InvalidInput(f"The {what} is {size:,} bytes long: the limit is {MAX_NAME_BYTES:,}")
+    return text
+
+
+def checked_name(model: object, version: object, variant: object = "") -> Name:
+    return Name(
+        model=check_text("model", model),
+        version=check_text("version", version),
+        variant=check_text("variant", variant, may_be_empty=True),
+    )
+
+
+def storage_content(version: str) -> str:
+    """A pinned checkpoint's content id: its commit or fingerprint already stands for its bytes."""
+    return f"storage:{version}"
+
+
+def show(name: Name) -> str:
+    variant = f" (variant {name.variant!r})" if name.variant else ""
+    return f"version {name.version!r} of {name.model!r}{variant}"
+
+
+def encode_metadata(metadata: object) -> str:
+    if metadata is None:
+        return ""
+    try:
+        if not isinstance(metadata, Mapping) or not all(isinstance(k, str) for k in metadata):
+            raise TypeError("it is not a mapping with string keys")
+        text = json.dumps(dict(metadata), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"The metadata must be a JSON object: {error}") from None
+    if len(text) > MAX_METADATA_BYTES:
+        raise InvalidInput(
+            f"The metadata is {len(text):,} bytes as JSON: the limit is {MAX_METADATA_BYTES:,}"
+        )
+    return text

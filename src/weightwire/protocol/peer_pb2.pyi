@@ -1,0 +1,120 @@
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Request(_message.Message):
+    __slots__ = ("open", "manifest", "read", "digest", "verify", "done")
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    open: Open
+    manifest: bytes
+    read: Selection
+    digest: Selection
+    verify: Selection
+    done: bool
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("nonce", "proof", "holder_id", "content", "transport", "pull_id")
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    PULL_ID_FIELD_NUMBER: _ClassVar[int]
+    nonce: bytes
+    proof: bytes
+    holder_id: str
+    content: str
+    transport: str
+    pull_id: bytes
+    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., holder_id: _Optional[str] = ..., content: _Optional[str] = ..., transport: _Optional[str] = ..., pull_id: _Optional[bytes] = ...) -> None: ...
+
+class Selection(_message.Message):
+    __slots__ = ("block_ranges", "slices")
+    BLOCK_RANGES_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    block_ranges: bytes
+    slices: bytes
+    def __init__(self, block_ranges: _Optional[bytes] = ..., slices: _Optional[bytes] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("refusal", "opened", "manifest", "data", "not_yet", "intact")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    NOT_YET_FIELD_NUMBER: _ClassVar[int]
+    INTACT_FIELD_NUMBER: _ClassVar[int]
+    refusal: Refusal
+    opened: Opened
+    manifest: bytes
+    data: Data
+    not_yet: bool
+    intact: bool
+    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., manifest: _Optional[bytes] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., not_yet: bool = ..., intact: bool = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("reason", "detail")
+    class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        REASON_UNSPECIFIED: _ClassVar[Refusal.Reason]
+        UNAUTHORIZED: _ClassVar[Refusal.Reason]
+        NOT_HELD: _ClassVar[Refusal.Reason]
+        CHANGED: _ClassVar[Refusal.Reason]
+        UNSUPPORTED: _ClassVar[Refusal.Reason]
+    REASON_UNSPECIFIED: Refusal.Reason
+    UNAUTHORIZED: Refusal.Reason
+    NOT_HELD: Refusal.Reason
+    CHANGED: Refusal.Reason
+    UNSUPPORTED: Refusal.Reason
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    reason: Refusal.Reason
+    detail: str
+    def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class Opened(_message.Message):
+    __slots__ = ("proof", "manifest_digest", "catalog_digest", "digest_kind", "max_piece_bytes")
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_KIND_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    proof: bytes
+    manifest_digest: bytes
+    catalog_digest: bytes
+    digest_kind: str
+    max_piece_bytes: int
+    def __init__(self, proof: _Optional[bytes] = ..., manifest_digest: _Optional[bytes] = ..., catalog_digest: _Optional[bytes] = ..., digest_kind: _Optional[str] = ..., max_piece_bytes: _Optional[int] = ...) -> None: ...
+
+class Data(_message.Message):
+    __slots__ = ("digests", "runs", "devices", "nixl_agent", "lent")
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    NIXL_AGENT_FIELD_NUMBER: _ClassVar[int]
+    LENT_FIELD_NUMBER: _ClassVar[int]
+    digests: bytes
+    runs: bytes
+    devices: bytes
+    nixl_agent: NixlAgent
+    lent: bool
+    def __init__(self, digests: _Optional[bytes] = ..., runs: _Optional[bytes] = ..., devices: _Optional[bytes] = ..., nixl_agent: _Optional[_Union[NixlAgent, _Mapping]] = ..., lent: bool = ...) -> None: ...
+
+class NixlAgent(_message.Message):
+    __slots__ = ("name", "generation", "metadata")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    generation: int
+    metadata: bytes
+    def __init__(self, name: _Optional[str] = ..., generation: _Optional[int] = ..., metadata: _Optional[bytes] = ...) -> None: ...

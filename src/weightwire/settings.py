@@ -1,0 +1,204 @@
+"""Every setting, in one table: arguments win, then `WEIGHTWIRE_<NAME>`, then the default.
+
+An invalid argument is an error. An invalid variable only warns, because platforms set variables
+that nobody asked for: Kubernetes defines `WEIGHTWIRE_PORT` beside a Service named weightwire.
+"""
+
+import dataclasses
+import difflib
+import logging
+import os
+import re
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from weightwire.addresses import Address, parse_address, parse_host
+from weightwire.errors import InvalidInput
+
+log = logging.getLogger(__name__)
+
+TRANSPORTS = ("auto", "tcp", "local", "nixl")
+MAX_SECONDS = 30 * 86400
+MIN_BUFFER_BYTES = 1 << 20
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_T = TypeVar("_T")
+
+
+def parse_seconds(value: object, *, allow_zero: bool = False) -> float:
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = -1
+    if not (0 <= seconds <= MAX_SECONDS and (seconds or allow_zero)):
+        least = "from 0" if allow_zero else "above 0 and"
+        raise ValueError(f"expected a number of seconds {least} up to {MAX_SECONDS} (30 days)")
+    return seconds
+
+
+def parse_size(value: object) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([kmg]i?)?b?", str(value).strip().lower())
+    if not match:
+        raise ValueError("expected a number of bytes, such as 268435456 or 256MiB")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def _buffer_bytes(value: object) -> int:
+    if (size := parse_size(value)) < MIN_BUFFER_BYTES:
+        raise ValueError("expected at least 1MiB")
+    return size
+
+
+def _text(value: object) -> str:
+    # Secrets and ConfigMaps often end in a newline that nobody meant.
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("expected a string that is not empty")
+    return value.strip()
+
+
+def _name(value: object) -> str:
+    if len(name := _text(value)) > 256 or not name.isprintable():
+        raise ValueError("expected at most 256 printable characters")
+    return name
+
+
+def _server(value: object) -> Address:
+    return parse_address(str(value))
+
+
+def _host(value: object) -> str:
+    return parse_host(_text(value))
+
+
+def _ports(value: object) -> range:
+    if isinstance(value, range) and value:
+        value = f"{value[0]}-{value[-1]}"
+    match = re.fullmatch(r"([0-9]{1,5})(?: ?- ?([0-9]{1,5}))?", str(value).strip())
+    if not match or not int(match[1]) <= int(match[2] or match[1]) <= 65535:
+        raise ValueError("expected a port or a range of ports, such as 9000 or 9000-9015")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def _transport(value: object) -> str:
+    if (name := str(value).strip().lower()) not in TRANSPORTS:
+        raise ValueError(f"expected one of {', '.join(TRANSPORTS)}")
+    return name
+
+
+def _flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _setting(
+    default: _T, parse: Callable[[object], _T], shown: str, meaning: str, *, secret: bool = False
+) -> _T:
+    metadata = {"parse": parse, "shown": shown, "meaning": meaning}
+    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    server: Address = _setting(
+        Address("localhost", 8001),
+        _server,
+        "`localhost:8001`",
+        "The coordinator. `load` warns and uses storage when it cannot be reached.",
+    )
+    host: str = _setting(
+        "",
+        _host,
+        "the interface that reaches the coordinator",
+        "The address of this machine that readers dial.",
+    )
+    port: range = _setting(
+        range(1),
+        _ports,
+        "any free port",
+        "The port that readers dial, or a range such as `9000-9015` for several ranks on a host.",
+    )
+    name: str = _setting(
+        "", _name, "host name and pid", "How this process is shown in `status` and in errors."
+    )
+    transport: str = _setting(
+        "auto",
+        _transport,
+        "`auto`",
+        "`tcp`, `local` or `nixl` reads with that one alone, and serves with it and `tcp`.",
+    )
+    timeout: float = _setting(
+        300.0, parse_seconds, "300", "The longest wait without progress, in seconds."
+    )
+    stall_timeout: float = _setting(
+        5.0, parse_seconds, "5", "The silence after which one peer is dropped, in seconds."
+    )
+    buffer_bytes: int = _setting(
+        256 << 20,
+        _buffer_bytes,
+        "`256MiB`",
+        "Transfer buffers per client, at least `1MiB`. Only strided and CUDA tensors use them.",
+    )
+    token: str = _setting(
+        "", _text, "none", "The secret that the coordinator and all its clients share.", secret=True
+    )
+    insecure: bool = _setting(
+        False, _flag, "`false`", "Allows listening beyond loopback with no token."
+    )
+    store: str = _setting(
+        "sqlite://",
+        _text,
+        "`sqlite://`",
+        "The coordinator's store: in memory, or a file as `sqlite:///var/lib/weightwire.db`.",
+    )
+    lease: float = _setting(
+        20.0,
+        parse_seconds,
+        "20",
+        "How long the coordinator lists a silent holder, in seconds. "
+        "A version with no holder is forgotten after 15 leases.",
+    )
+
+    @classmethod
+    def gather(cls, arguments: Mapping[str, object]) -> "Settings":
+        """Combine arguments with the environment. An argument of `None` counts as not given."""
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        for name in arguments.keys() - fields.keys():
+            near = difflib.get_close_matches(name, fields, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(fields)}"
+            raise InvalidInput(f"There is no setting {name!r}: {hint}")
+
+        values: dict[str, Any] = {"name": f"{socket.gethostname()}-{os.getpid()}"}
+        for name, field in fields.items():
+            variable = f"WEIGHTWIRE_{name.upper()}"
+            argument = arguments.get(name)
+            given = (os.environ.get(variable) or None) if argument is None else argument
+            if given is None:
+                continue
+            try:
+                values[name] = field.metadata["parse"](given)
+            except ValueError as error:
+                shown = repr(given) if field.repr else "<hidden>"
+                if argument is not None:
+                    raise InvalidInput(f"The setting {name}={shown} is invalid: {error}") from None
+                log.warning("Ignoring %s=%s and keeping the default: %s", variable, shown, error)
+        return cls(**values)
+
+    def require_protection(self, who: str, ip: str) -> None:
+        """Call before listening on an address that is not loopback."""
+        if not self.token and not self.insecure:
+            raise InvalidInput(
+                f"{who} would listen on {ip} with no token: set the `token` setting "
+                "(WEIGHTWIRE_TOKEN) on every process, or `insecure` (WEIGHTWIRE_INSECURE=1) "
+                "on a network that you trust"
+            )
+
+
+def timeout_argument(timeout: object, settings: Settings) -> float:
+    """A verb's own `timeout`, which unlike the setting may be 0: try once, and do not wait."""
+    try:
+        return settings.timeout if timeout is None else parse_seconds(timeout, allow_zero=True)
+    except ValueError as error:
+        raise InvalidInput(f"timeout={timeout!r} is invalid: {error}") from None

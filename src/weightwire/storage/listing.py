@@ -1,0 +1,94 @@
+"""Which of a folder's or repository's files make up its checkpoint, and which tensors of each."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from weightwire.errors import InvalidInput, NotFound, first_few
+from weightwire.layout.manifest import Manifest
+from weightwire.storage.safetensors import Entry
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.safetensors")
+
+
+class Listing(NamedTuple):
+    where: str  # Names the folder or repository in errors.
+    files: list[str]
+    file_of: Mapping[str, str]  # The index, where there is one.
+
+    def catalog(self, entries: Sequence[list[Entry]]) -> tuple[Manifest, list[list[Entry]]]:
+        """Given each file's entries: the tensors in file order, and the entries that they are."""
+        kept = [
+            [entry for entry in found if self.file_of.get(entry.name, file) == file]
+            for file, found in zip(self.files, entries, strict=True)
+        ]
+        flat = [entry for found in kept for entry in found]
+        names = [entry.name for entry in flat]
+        catalog = Manifest.of_whole(names, [e.dtype for e in flat], [e.shape for e in flat])
+        if len(catalog.row_of) != len(catalog):
+            twice = sorted({repr(n) for row, n in enumerate(names) if catalog.row_of[n] != row})
+            raise InvalidInput(
+                f"Several files in {self.where} hold {first_few(twice)}: remove the stale ones, "
+                f"add a {INDEX}, or name one file"
+            )
+        if absent := [repr(name) for name in self.file_of if name not in catalog.row_of]:
+            raise InvalidInput(
+                f"The index of {self.where} lists {first_few(absent)}, which its files lack: "
+                "save or download the checkpoint again"
+            )
+        catalog.validate()
+        return catalog, kept
+
+
+def choose_files(where: str, present: Collection[str], read: Callable[[str], bytes]) -> Listing:
+    """An index decides. Without one it is `model.safetensors`, or else every safetensors file."""
+    # Dotfiles are what macOS and interrupted copies leave behind.
+    top = sorted(name for name in present if "/" not in name and not name.startswith("."))
+    indexes = [name for name in top if name.endswith(".safetensors.index.json")]
+    if INDEX in indexes or (len(indexes) == 1 and SINGLE not in top):
+        file_of = _weight_map(where, read(INDEX if INDEX in indexes else indexes[0]))
+        files = sorted(set(file_of.values()))
+        # transformers leaves the old index behind when it saves one file over several.
+        if SINGLE not in top or any(file in present for file in files):
+            _require(where, files, present)
+            return Listing(where, files, file_of)
+    files = [SINGLE] if SINGLE in top else [name for name in top if name.endswith(".safetensors")]
+    if not files:
+        if others := [
+            repr(n) for n in top if n.endswith((".bin", ".pt", ".pth", ".ckpt", ".gguf"))
+        ]:
+            raise InvalidInput(
+                f"{where} has only {first_few(others)}, and weightwire reads only safetensors: "
+                "convert them, for example with transformers' save_pretrained()"
+            )
+        raise NotFound(f"{where} has no safetensors file: name the folder that holds them")
+    for stem, count in {(m[1], m[3]) for m in map(_NUMBERED.fullmatch, files) if m}:
+        if f"{stem}-00000-of-{count}.safetensors" not in present:  # A few tools count from zero.
+            expected = [f"{stem}-{n + 1:05}-of-{count}.safetensors" for n in range(int(count))]
+            _require(where, expected, present)
+    return Listing(where, files, {})
+
+
+def _weight_map(where: str, text: bytes) -> dict[str, str]:
+    try:
+        file_of = json.loads(text)["weight_map"]  # Given bytes, json copes with a BOM and UTF-16.
+        paths = [PurePosixPath(file) for file in set(file_of.values())]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise InvalidInput(
+            f"The index of {where} is not JSON with a weight_map from tensors to files: "
+            "save or download it again"
+        ) from None
+    if outside := [repr(str(p)) for p in paths if p.is_absolute() or ".." in p.parts]:
+        raise InvalidInput(f"The index of {where} points outside it, at {first_few(outside)}")
+    plain = {file: str(PurePosixPath(file)) for file in set(file_of.values())}
+    return {name: plain[file] for name, file in file_of.items()}
+
+
+def _require(where: str, files: list[str], present: Collection[str]) -> None:
+    if absent := [repr(file) for file in files if file not in present]:
+        raise NotFound(f"{where} lacks {first_few(absent)}: finish copying or downloading it")

@@ -1,0 +1,166 @@
+"""The reader's side of the conversation with one holder, over one transport."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from weightwire.errors import InvalidInput
+from weightwire.layout.manifest import Manifest
+from weightwire.layout.plan import Selection
+from weightwire.memory.digests import KINDS, SUM64, Digests
+from weightwire.memory.window import Window
+from weightwire.protocol import auth, greeting, selections
+from weightwire.protocol.coordinator_pb2 import Holder
+from weightwire.protocol.peer_pb2 import Data, Open, Opened, Refusal, Reply, Request
+from weightwire.telemetry import printable
+from weightwire.transfer.node import Node
+from weightwire.transport.base import Transport
+from weightwire.transport.channel import Channel, LinkError
+
+
+class Refused(LinkError):
+    def __init__(self, reason: Refusal.Reason, detail: str) -> None:
+        super().__init__(printable(detail[:500]), lasting=True)
+        self.reason = reason
+
+
+class PeerSource:
+    """Opens one channel at first, and another whenever a read finds all of them busy."""
+
+    def __init__(
+        self, node: Node, holder: Holder, transport: Transport, content: str, timeout: float
+    ) -> None:
+        self.address = holder.address
+        self.transport = transport.name
+        self.lanes = transport.lanes()
+        self._node, self._holder, self._transport = node, holder, transport
+        self._timeout = timeout
+        self._patience = min(node.settings.stall_timeout, timeout)
+        self._request = Open(
+            holder_id=holder.id,
+            content=content,
+            transport=transport.name,
+            pull_id=secrets.token_bytes(16),
+        )
+        self._lock = threading.Lock()
+        self._aborted = False
+        self._channels: list[Channel] = []
+        self._idle: list[Channel] = []
+
+    def open(self) -> None:
+        channel, opened = self._dial()
+        if opened.digest_kind not in KINDS:
+            raise LinkError("it uses digests that this weightwire lacks: upgrade it", lasting=True)
+        self.digest_kind = opened.digest_kind
+        self.max_piece_bytes = opened.max_piece_bytes
+        # xxh3 needs the bytes in host memory, so for a device they pass through a buffer anyway.
+        self.reaches_devices = self._transport.reaches_devices and self.digest_kind == SUM64
+        self.manifest = self._manifest(channel, opened.manifest_digest)
+        self.catalog = self._manifest(channel, opened.catalog_digest)
+        self._idle.append(channel)
+
+    def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
+        wanted = selections.encode(selection)
+        with self._channel() as channel:
+            data = self._ask(channel, Request(read=wanted), "data").data
+            expected = _digests_in(data)
+            if len(expected) != len(window.runs):
+                raise LinkError("it sent the wrong number of digests", lasting=True)
+            writing()
+            self._transport.receive(channel, data, window)
+            if data.lent:
+                channel.send(Request(done=True))
+            window.scatter()
+            wrong = np.flatnonzero(window.digests(self.digest_kind) != expected)
+            if len(wrong):
+                self._ask(channel, Request(verify=wanted), "intact")  # It withdraws if at fault.
+                raise LinkError(
+                    f"the bytes of {window.name_at(int(wrong[0]))!r} failed their check, though "
+                    "its copy is intact: suspect the network, or another writer of the destination",
+                    lasting=True,
+                )
+        return expected
+
+    def digests(self, selection: Selection) -> Digests:
+        with self._channel() as channel:
+            request = Request(digest=selections.encode(selection))
+            return _digests_in(self._ask(channel, request, "data").data)
+
+    def abort(self) -> None:
+        with self._lock:
+            self._aborted = True
+            for channel in self._channels:
+                channel.abort()
+
+    def close(self) -> None:
+        self.abort()
+        for channel in self._channels:
+            channel.close()
+
+    @contextmanager
+    def _channel(self) -> Iterator[Channel]:
+        try:
+            channel = self._idle.pop()
+        except IndexError:
+            channel, _ = self._dial()
+        yield channel
+        self._idle.append(channel)  # Not after a failure, which may leave it in mid-message.
+
+    def _dial(self) -> tuple[Channel, Opened]:
+        channel = self._transport.dial(self._holder, self._patience)
+        with self._lock:
+            self._channels.append(channel)
+            if self._aborted:
+                channel.abort()
+        magic, version, theirs = greeting.GREETING.unpack(
+            channel.receive_bytes(greeting.GREETING.size)
+        )
+        if magic != greeting.MAGIC:
+            raise LinkError("what answers there is not a weightwire holder", lasting=True)
+        if version != greeting.PROTOCOL_VERSION:
+            raise LinkError(f"it speaks protocol {version}: upgrade weightwire here", lasting=True)
+        token, ours = self._node.settings.token, secrets.token_bytes(greeting.NONCE_BYTES)
+        request = Request(open=self._request)
+        request.open.nonce, request.open.proof = ours, auth.reader_proof(token, theirs, ours)
+        opened = self._ask(channel, request, "opened", greeting.MAX_OPEN_BYTES).opened
+        if not auth.matches(opened.proof, auth.holder_proof(token, theirs, ours)):
+            raise Refused(Refusal.UNAUTHORIZED, "it cannot prove that it has the token")
+        return channel, opened
+
+    def _manifest(self, channel: Channel, digest: bytes) -> Manifest:
+        if (manifest := self._node.known_manifest(digest)) is None:
+            encoded = self._ask(channel, Request(manifest=digest), "manifest").manifest
+            try:
+                manifest = Manifest.decode(encoded)
+            except InvalidInput as error:
+                raise LinkError(f"its manifest is refused ({error})", lasting=True) from None
+            if manifest.digest != digest:
+                raise LinkError("its manifest failed its check", lasting=True)
+            self._node.remember_manifest(manifest)
+        return manifest
+
+    def _ask(
+        self, channel: Channel, request: Request, kind: str, limit: int = greeting.MAX_REPLY_BYTES
+    ) -> Reply:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            channel.send(request)
+            reply = channel.receive(Reply, limit)
+            if (answer := reply.WhichOneof("kind")) == kind:
+                return reply
+            if answer == "refusal":
+                raise Refused(reply.refusal.reason, reply.refusal.detail)
+            if answer != "not_yet":
+                raise LinkError("it answered another question than was asked")
+            if time.monotonic() > deadline:
+                raise LinkError(f"it had no free buffer for {self._timeout:g} s")
+
+
+def _digests_in(data: Data) -> Digests:
+    if len(data.digests) % 8:
+        raise LinkError("it sent digests that cannot be read", lasting=True)
+    return np.frombuffer(data.digests, dtype=np.uint64)

@@ -1,0 +1,83 @@
+"""Keeps a client's offers listed: one heartbeat for all, and an announcement for any forgotten."""
+
+import logging
+import random
+import threading
+from collections.abc import Sequence
+
+from weightwire.errors import WeightwireError
+from weightwire.protocol.coordinator_pb2 import AnnounceReply, Holder
+from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.protocol.names import show
+from weightwire.transfer.offer import Offer
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+
+class Presence:
+    def __init__(self, directory: DirectoryClient) -> None:
+        self._directory = directory
+        self._listed: dict[Offer, Holder] = {}
+        self._interval = _RETRY_SECONDS
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="weightwire-heartbeat", daemon=True)
+        self._thread.start()
+
+    def announce(self, offer: Offer, holder: Holder, patience: float | None) -> AnnounceReply:
+        reply = self._directory.announce(offer.record, holder, patience)
+        self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
+        if reply.outcome == AnnounceReply.ACCEPTED:
+            offer.record = reply.record
+            self.keep_listed(offer, holder)
+        return reply
+
+    def announce_or_give_up(self, offer: Offer, holder: Holder) -> None:
+        """For an offer whose bytes are right whatever has become of its name since."""
+        outcome = self.announce(offer, holder, None).outcome
+        if outcome != AnnounceReply.ACCEPTED:
+            fate = "retired" if outcome == AnnounceReply.RETIRED else "published with other bytes"
+            log.info("No longer serving %s, which was %s.", show(offer.record.name), fate)
+            offer.admitting = False
+            self._listed.pop(offer, None)
+
+    def keep_listed(self, offer: Offer, holder: Holder) -> None:
+        """Leave it to the heartbeats, which also announce an offer that never was."""
+        self._listed[offer] = holder
+        if not offer.admitting:  # It was withdrawn while its announcement was on the way.
+            self.withdraw([offer], _RETRY_SECONDS)
+
+    def withdraw(self, offers: Sequence[Offer], patience: float) -> None:
+        for offer in offers:
+            offer.admitting = False
+            self._listed.pop(offer, None)
+        try:
+            self._directory.withdraw([offer.claim for offer in offers], patience)
+        except WeightwireError as error:
+            # The listing expires by itself, and until then readers are turned away at the door.
+            log.debug("Could not withdraw: %s", error)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _beat(self) -> None:
+        failing = False
+        while not self._stopped.wait(
+            random.uniform(0.8, 1)
+            * (min(self._interval, _RETRY_SECONDS) if failing else self._interval)
+        ):
+            if not (listed := self._listed.copy()):
+                continue
+            try:
+                reply = self._directory.heartbeat([offer.claim for offer in listed])
+                self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
+                forgotten = set(reply.forgotten)
+                for offer, holder in listed.items():
+                    if offer.id in forgotten and offer.admitting:
+                        self.announce_or_give_up(offer, holder)
+                failing = False
+            except WeightwireError as error:
+                if not failing and not self._stopped.is_set():
+                    log.warning("%s. Still serving, and trying again.", error)
+                failing = True

@@ -1,0 +1,74 @@
+"""What the verbs tell their caller."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from weightwire.layout.manifest import Manifest
+from weightwire.protocol.coordinator_pb2 import Version
+from weightwire.telemetry import format_bytes, printable
+
+
+@dataclass(frozen=True)
+class SourceReport:
+    address: str
+    transport: str  # "tcp", "local", "nixl" or "storage".
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    nbytes: int
+    """The size of the tensors, with tied ones counted once."""
+    wire_bytes: int
+    """The bytes of tensors that arrived from sources."""
+    seconds: float
+    stages: Mapping[str, float]
+    """Seconds by stage. They add up to `seconds`."""
+    sources: tuple[SourceReport, ...] = ()
+    fallbacks: tuple[str, ...] = ()
+    """Each better source or transport that was passed over, and why."""
+    checked: bool = True
+
+    def __str__(self) -> str:
+        text = f"{format_bytes(self.nbytes)} in {self.seconds:.3f} s"
+        if self.sources:
+            origins = ", ".join(f"{s.address} ({s.transport})" for s in self.sources)
+            text += f" at {format_bytes(self.wire_bytes / self.seconds)}/s from {origins}"
+        return printable("; ".join((text, *self.fallbacks)))
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    model: str
+    version: str
+    complete: bool
+    holders: int
+    nbytes: int
+    variants: tuple[str, ...]
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, tuple[tuple[int, ...], str]]
+    """Name to (shape, dtype as torch spells it). Only `describe` and `resolve` fill it."""
+
+    def __repr__(self) -> str:
+        return (
+            f"VersionInfo(model={self.model!r}, version={self.version!r}, holders={self.holders}, "
+            f"nbytes={self.nbytes})"
+        )
+
+
+def version_info(version: Version, catalog: Manifest | None = None) -> VersionInfo:
+    record = version.record
+    return VersionInfo(
+        model=record.name.model,
+        version=record.name.version,
+        complete=True,  # A record is made only when its version completes.
+        holders=len(version.holders),
+        nbytes=record.nbytes if catalog is None else catalog.nbytes,
+        variants=tuple(version.variants),
+        metadata=json.loads(record.metadata_json or "{}"),
+        tensors={}
+        if catalog is None
+        else {n: catalog.tensor(r) for n, r in catalog.row_of.items()},
+    )

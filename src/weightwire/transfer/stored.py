@@ -1,0 +1,55 @@
+"""A checkpoint as a source. Its first reader starts the chain of digests."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from weightwire.errors import Unavailable
+from weightwire.layout.columns import Ints
+from weightwire.layout.plan import Selection
+from weightwire.memory.digests import Digests, digest_runs
+from weightwire.memory.window import Window, usable_cores
+from weightwire.storage.base import Origin
+from weightwire.transport.channel import LinkError
+
+_PIECE_BYTES = 8 << 20  # Small enough to be digested while it is still in the CPU's cache.
+_MIN_LANES = 4  # A cold disk needs several reads in flight, however few the cores.
+_MAX_LANES = 16
+
+
+class StorageSource:
+    transport = "storage"
+    reaches_devices = False
+    max_piece_bytes = _PIECE_BYTES
+
+    def __init__(self, origin: Origin, digest_kind: str) -> None:
+        self._checkpoint = origin.open()
+        self.address = origin.model
+        self.manifest = self.catalog = self._checkpoint.manifest
+        self.digest_kind = digest_kind
+        self.lanes = min(max(usable_cores(), _MIN_LANES), _MAX_LANES)
+
+    def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
+        writing()
+        self._read(selection, window.runs)
+        window.scatter()
+        return window.digests(self.digest_kind)
+
+    def digests(self, selection: Selection) -> Digests:
+        lengths = self._checkpoint.lengths(selection)
+        scratch = np.empty(lengths.sum(), dtype=np.uint8)
+        runs = np.column_stack((scratch.ctypes.data + np.cumsum(lengths) - lengths, lengths))
+        self._read(selection, runs)
+        return digest_runs(self.digest_kind, runs)
+
+    def abort(self) -> None:
+        """A read of one piece of a file ends by itself."""
+
+    def close(self) -> None:
+        """Each read opens and closes its own file."""
+
+    def _read(self, selection: Selection, runs: Ints) -> None:
+        try:
+            self._checkpoint.read(selection, runs)
+        except Unavailable as error:
+            raise LinkError(str(error), lasting=True) from None

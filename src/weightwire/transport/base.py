@@ -1,0 +1,61 @@
+"""The contract of a transport.
+
+Handshakes, requests and digests go over a `Channel` in the same way on every transport. A transport
+only opens that channel and moves one window's bytes, and it keeps two rules:
+
+- It never waits longer than the channel's patience without progress.
+- Once `receive` has returned or raised, nothing writes to the window any more.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+
+from weightwire.layout.columns import Ints
+from weightwire.memory.base import Memory
+from weightwire.memory.window import Window
+from weightwire.protocol.coordinator_pb2 import Holder
+from weightwire.protocol.peer_pb2 import Data
+from weightwire.transport.channel import Channel, LinkError
+
+
+class Transport(ABC):
+    name: ClassVar[str]
+    one_sided: ClassVar[bool]
+    """The reader fetches the bytes itself, so a window must stay open after `send`."""
+    reaches_devices: ClassVar[bool] = False
+
+    def why_unusable(self) -> str | None:
+        """What stops this process from using it at all."""
+        return None
+
+    def prepare(self, memory: Memory) -> None:  # noqa: B027
+        """Do any slow work that serving this memory needs, before a reader waits for it."""
+
+    @abstractmethod
+    def lanes(self) -> int:
+        """How many channels one pull should use side by side."""
+
+    @abstractmethod
+    def dial(self, holder: Holder, patience: float) -> Channel: ...
+
+    @abstractmethod
+    def send(self, channel: Channel, data: Data, window: Window) -> None:
+        """The holder's side: reply with `data`, and with the window's bytes or their place."""
+
+    @abstractmethod
+    def receive(self, channel: Channel, data: Data, window: Window) -> None:
+        """The reader's side: fill the window with the bytes that `data` announced."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+def remote_runs(data: Data, window: Window) -> Ints:
+    """Where a one-sided read finds each of the window's runs in the holder."""
+    if len(data.runs) == window.runs.nbytes:
+        runs = np.frombuffer(data.runs, dtype=np.int64).reshape(-1, 2)
+        if runs[:, 1].tobytes() == window.runs[:, 1].tobytes():
+            return runs
+    raise LinkError("it offered other lengths than were asked for", lasting=True)

@@ -1,0 +1,117 @@
+"""A connection between a reader and a holder: framed messages, and raw runs of bytes.
+
+The socket blocks, with kernel timeouts. Python's `settimeout` would make it non-blocking, and then
+every socketful needs the GIL, which costs 5 ms in a process whose main thread is busy.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from weightwire.layout.columns import Ints
+from weightwire.memory import syscalls
+
+_LENGTH = struct.Struct("<I")
+_RUN = struct.Struct("qq")
+_PROGRESS_BYTES = 16 << 10  # Less than this counts as silence, so that a trickle cannot hold us.
+_M = TypeVar("_M", bound=Message)
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class LinkError(Exception):
+    """One way to a source failed. The text reads on from the source's name."""
+
+    def __init__(self, message: str, *, lasting: bool = False) -> None:
+        super().__init__(message)
+        self.lasting = lasting  # Trying the same way again will not help.
+
+
+def close_in_children(sock: socket.socket) -> socket.socket:
+    """A forked child's copy would keep a port taken, and hide our death from the peer."""
+    _sockets.add(sock)
+    return sock
+
+
+def _close_inherited() -> None:
+    for sock in list(_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+class Channel:
+    """Used by one thread at a time, except that any thread may `abort` it."""
+
+    def __init__(self, sock: socket.socket, patience: float) -> None:
+        self.socket = close_in_children(sock)
+        self.patience = patience
+        sock.settimeout(None)
+        micros = max(int(min(patience / 4, 0.5) * 1e6), 1000)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, micros))
+
+    def send(self, message: Message, payload: Ints | None = None) -> None:
+        body = message.SerializeToString()
+        self.send_bytes(_LENGTH.pack(len(body)) + body, payload)
+
+    def send_bytes(self, data: bytes, payload: Ints | None = None) -> None:
+        # One call for both, joined as bytes: numpy would release the GIL to concatenate.
+        head = _RUN.pack(np.frombuffer(data, np.uint8).ctypes.data, len(data))
+        joined = head if payload is None else head + payload.tobytes()
+        self._move(syscalls.send, np.frombuffer(joined, np.int64).reshape(-1, 2), self.patience)
+
+    def receive(self, kind: type[_M], max_bytes: int, patience: float | None = None) -> _M:
+        (length,) = _LENGTH.unpack(self.receive_bytes(_LENGTH.size, patience))
+        if length > max_bytes:
+            raise LinkError(f"it sent a message of {length:,} bytes, which is over the limit")
+        try:
+            return kind.FromString(self.receive_bytes(length))
+        except DecodeError:
+            raise LinkError("it sent a message that cannot be read") from None
+
+    def receive_bytes(self, count: int, patience: float | None = None) -> bytes:
+        buffer = np.empty(count, dtype=np.uint8)
+        runs = np.array([[buffer.ctypes.data, count]], dtype=np.int64)
+        self._move(syscalls.receive, runs, patience or self.patience)
+        return buffer.tobytes()
+
+    def receive_into(self, runs: Ints) -> None:
+        self._move(syscalls.receive, runs, self.patience)
+
+    def abort(self) -> None:
+        """Wake the thread that uses it. `close` alone would leave a blocked read writing."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _move(self, call: Callable[[int, Ints], int], runs: Ints, patience: float) -> None:
+        left = left_when_heard = syscalls.total(runs)
+        heard = time.monotonic()
+        while left:
+            try:
+                if not (moved := call(self.socket.fileno(), runs)):
+                    raise LinkError("it closed the connection")
+            except BlockingIOError:
+                moved = 0
+            except OSError as error:
+                raise LinkError(f"the connection failed: {error.strerror}") from None
+            if not (left := left - moved):
+                return
+            if left_when_heard - left >= _PROGRESS_BYTES:
+                heard, left_when_heard = time.monotonic(), left
+            elif time.monotonic() - heard >= patience:
+                raise LinkError(f"it was silent for {patience:.3g} s")
+            if moved:
+                runs = syscalls.skip(runs, moved)

@@ -1,0 +1,61 @@
+"""`tcp`: the bytes follow the reply on the channel, from tensor to tensor with no copy between."""
+
+import socket
+
+from weightwire.addresses import parse_address
+from weightwire.memory.window import Window
+from weightwire.protocol.coordinator_pb2 import Holder
+from weightwire.protocol.peer_pb2 import Data, Reply
+from weightwire.transport.base import Transport
+from weightwire.transport.channel import Channel, LinkError
+
+# One flow rarely fills a real link, and a holder whose GIL is busy answers each one late.
+_STREAMS = 4
+_SAME_HOST_BUFFER_BYTES = 512 << 10
+
+
+class TcpTransport(Transport):
+    name = "tcp"
+    one_sided = False
+
+    def lanes(self) -> int:
+        return _STREAMS
+
+    def dial(self, holder: Holder, patience: float) -> Channel:
+        return dial_tcp(holder, patience)
+
+    def send(self, channel: Channel, data: Data, window: Window) -> None:
+        channel.send(Reply(data=data), window.runs)
+
+    def receive(self, channel: Channel, data: Data, window: Window) -> None:
+        channel.receive_into(window.runs)
+
+
+def dial_tcp(holder: Holder, patience: float) -> Channel:
+    if not holder.address:
+        raise LinkError(
+            "it listens only on its own host's loopback: give it an address that this host can "
+            "reach, with its `host` setting (WEIGHTWIRE_HOST)",
+            lasting=True,
+        )
+    try:
+        sock = socket.create_connection(parse_address(holder.address), timeout=patience)
+    except ValueError as error:
+        raise LinkError(f"its address is malformed: {error}", lasting=True) from None
+    except OSError as error:
+        cause = error.strerror or f"no answer in {patience:.3g} s"
+        raise LinkError(f"it cannot be dialled: {cause}") from None
+    try:
+        return tcp_channel(sock, patience)
+    except OSError as error:
+        sock.close()
+        raise LinkError(f"the connection failed: {error.strerror}") from None
+
+
+def tcp_channel(sock: socket.socket, patience: float) -> Channel:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Small buffers stay in the CPU's cache. A real link needs the kernel's own tuning instead.
+    if sock.getpeername()[0] == sock.getsockname()[0]:
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            sock.setsockopt(socket.SOL_SOCKET, option, _SAME_HOST_BUFFER_BYTES)
+    return Channel(sock, patience)
