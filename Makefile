@@ -17,7 +17,7 @@ demo: $(READY)
 	$(RUN) -m weightwire demo
 
 test: $(READY)
-	$(RUN) -m pytest -m "not gpu"
+	$(RUN) -m pytest -m "not gpu" -n 2 --dist loadfile
 
 test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'

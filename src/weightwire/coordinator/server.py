@@ -23,6 +23,7 @@ from weightwire.settings import Settings
 
 MAX_CALLS = 10_000
 
+_GRACE_SECONDS = 1.0
 _OPTIONS = (
     (
         "grpc.so_reuseport",
@@ -47,10 +48,10 @@ class Coordinator:
         except RuntimeError:
             self._store.close()
             raise InvalidInput(f"Cannot listen on {bound}: choose another address") from None
-        self._server.start()
         self._pid = os.getpid()
         self._closing = threading.Lock()
         self._closed = False
+        self._server.start()
         self.listening_on = str(Address(bound.host, port))
         if addresses.is_wildcard(bound.host):
             bound = bound._replace(host="::1" if ":" in bound.host else "127.0.0.1")
@@ -65,8 +66,9 @@ class Coordinator:
                 self._closed = True
                 atexit.unregister(self.close)
                 self._health.enter_graceful_shutdown()
-                self._server.stop(grace=None).wait()
-                self._store.close()
+                stopped = self._server.stop(grace=_GRACE_SECONDS)
+                self._store.close()  # This ends the watches.
+                stopped.wait()
                 self._pool.shutdown()
 
     def __enter__(self) -> Self:
@@ -101,7 +103,8 @@ class Coordinator:
             except InvalidInput as error:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             except StoreError as error:
-                context.abort(grpc.StatusCode.UNAVAILABLE, f"The store is not working: {error}")
+                why = "it is stopping" if self._closed else f"The store is not working: {error}"
+                context.abort(grpc.StatusCode.UNAVAILABLE, why)
 
         return handle
 

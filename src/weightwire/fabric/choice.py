@@ -22,3 +22,17 @@ def rank_transports(setting: str, *, same_machine: bool, rdma: bool, on_device: 
     if same_machine:
         return ["nixl", "local", "tcp"] if on_device else ["local", "tcp"]
     return ["nixl", "tcp"] if rdma else ["tcp"]
+
+
+def why_unreachable(holder: Holder, transport: str, network: str) -> str | None:
+    """What its listing already says against dialling a holder in this way."""
+    if transport not in holder.transports:
+        return f"it offers only {', '.join(holder.transports)}"
+    if transport == "local":
+        return None if holder.network == network else "it is on another host or network namespace"
+    if not holder.address:
+        return (
+            "it listens only on its own host's loopback: give it an address that this host can "
+            "reach, with its `host` setting (WEIGHTWIRE_HOST)"
+        )
+    return None

@@ -41,7 +41,7 @@ def sizes(shape: Ints, itemsize: Ints) -> Ints:
 
 def dense_strides(shape: Ints, itemsize: Ints) -> Ints:
     """The byte strides of row-major tensors."""
-    strides = np.ones_like(shape)
+    strides: Ints = np.ones_like(shape)
     strides[:, :-1] = np.cumprod(shape[:, :0:-1], axis=1)[:, ::-1]
     strides *= itemsize[:, None]
     return strides

@@ -54,18 +54,19 @@ def memory_of(named: dict[str, Any]) -> Memory:
             _column(chain.from_iterable(map(Tensor.stride, tensors))),
             _column(map(Tensor.data_ptr, tensors)),
             _column(device_indices(tensors)),
-            _column(map(torch.UntypedStorage.nbytes, storages)),
         )
+        starts = _column(map(torch.UntypedStorage.data_ptr, storages))
+        ends = starts + _column(map(torch.UntypedStorage.nbytes, storages))
     except (RuntimeError, ValueError):  # Sparse, nested and lazy tensors have no single address.
         _refuse(names, tensors)
     lazy = any(map(Tensor.is_conj, tensors)) or any(map(Tensor.is_neg, tensors))
     if lazy or (columns[0] < 0).any():
         _refuse(names, tensors)
-    placement = _place(tuple(names), boxes, tuple(column.tobytes() for column in columns[:6]))
+    placement = _place(tuple(names), boxes, tuple(column.tobytes() for column in columns))
 
     # Meta and freed tensors have a shape, and either no address or too small a storage.
     regions = placement.regions
-    hollow = (regions.address < 4096) | (regions.end - regions.address > columns[6])
+    hollow = (starts == 0) | (regions.end > ends)
     suspects = np.flatnonzero(hollow & (regions.nbytes > 0) | (regions.device != HOST))
     if any(_fault(tensors[row]) for row in suspects.tolist()):
         _refuse(names, tensors)

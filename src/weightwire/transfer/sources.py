@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 
 from weightwire import storage
 from weightwire.errors import NotFound, Unauthorized, Unavailable, WeightwireError, first_few
-from weightwire.fabric.choice import rank_holders, rank_transports
+from weightwire.fabric.choice import rank_holders, rank_transports, why_unreachable
 from weightwire.fabric.place import has_rdma, machine_id, network_id
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.digests import SUM64
@@ -160,10 +160,8 @@ class Sources:
             timeout = max(self._timeout, MIN_ATTEMPT_SECONDS)
             source = PeerSource(self._node, holder, transport, self.record.content, timeout)
             try:
-                if why := transport.why_unusable():
+                if why := transport.why_unusable() or why_unreachable(holder, way[1], network_id()):
                     raise LinkError(why, lasting=True)
-                if transport.name not in holder.transports:
-                    raise LinkError(f"it offers only {', '.join(holder.transports)}", lasting=True)
                 self._open[way] = source
                 with self._clock.during("handshake"):
                     source.open()

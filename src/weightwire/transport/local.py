@@ -41,9 +41,7 @@ class LocalTransport(Transport):
             sock.connect("\0" + holder.local_socket)
         except OSError as error:
             sock.close()
-            raise LinkError(
-                f"it has exited, or is on another host or network namespace ({error.strerror})"
-            ) from None
+            raise LinkError(f"it cannot be dialled: {error.strerror}") from None
         return Channel(sock, patience)
 
     def send(self, channel: Channel, data: Data, window: Window) -> None:

@@ -32,12 +32,6 @@ class TcpTransport(Transport):
 
 
 def dial_tcp(holder: Holder, patience: float) -> Channel:
-    if not holder.address:
-        raise LinkError(
-            "it listens only on its own host's loopback: give it an address that this host can "
-            "reach, with its `host` setting (WEIGHTWIRE_HOST)",
-            lasting=True,
-        )
     try:
         sock = socket.create_connection(parse_address(holder.address), timeout=patience)
     except ValueError as error:

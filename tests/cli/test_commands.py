@@ -1,0 +1,151 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+import torch
+
+import weightwire as ww
+from tests.support import layouts
+from tests.support.files import write_checkpoint
+from tests.support.waiting import free_port
+
+COMMAND = [sys.executable, "-m", "weightwire"]
+
+
+def run(*arguments, **env):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+        timeout=110,
+    )
+
+
+@contextmanager
+def running(*arguments, stderr=None):
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments), "--json"], stdout=subprocess.PIPE, stderr=stderr
+    ) as process:
+        try:
+            yield json.loads(process.stdout.readline())
+        finally:
+            process.send_signal(signal.SIGTERM)
+        assert process.wait(20) == 0
+
+
+def assert_one_sentence(result, message):
+    assert result.returncode == 1
+    assert not result.stdout
+    assert re.fullmatch(f"error: .*{message}.*\\.\n", result.stderr), result.stderr
+
+
+def test_serve_seed_status_and_retire(connect, tmp_path):
+    folder = write_checkpoint(tmp_path, layouts.plain(count=2))
+    with running("serve", "--listen", "127.0.0.1:0") as coordinator:
+        server = ["--server", coordinator["address"]]
+
+        def status():
+            return json.loads(run("status", "--json", *server).stdout)["versions"]
+
+        assert "no versions" in run("status", *server).stdout
+        with running("seed", folder, *server) as seed:
+            (version,) = status()
+            assert (version["model"], version["nbytes"]) == (str(folder), 4_000_000)
+            assert version["holders"][0]["address"] in run("status", *server).stdout
+            with ww.connect(coordinator["address"]) as client:
+                holding = client.load(folder)
+            assert holding.report.sources[0].address == version["holders"][0]["address"]
+            layouts.assert_same_bytes(holding.tensors, layouts.plain(count=2))
+        assert status()[0]["holders"] == []
+        assert run("retire", folder, seed["version"], *server).returncode == 0
+        assert status() == []
+        assert_one_sentence(run("retire", folder, seed["version"], *server), "There is no version")
+
+
+def test_names_stay_text_in_status(connect):
+    name = "[red]a\x1b[2J\nb"
+    with ww.serve() as coordinator, ww.connect(coordinator.address) as client:
+        client.publish(name, name, {"w": torch.ones(1)})
+        _, line = run("status", "--server", coordinator.address).stdout.splitlines()
+    assert line.count(r"[red]a\x1b[2J\nb") == 2
+
+
+def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(server, tmp_path):
+    seed = ("seed", write_checkpoint(tmp_path, layouts.plain()), "--server", server)
+    with (tmp_path / "log").open("w") as log, running(*seed, stderr=log):
+        pass
+    assert (tmp_path / "log").read_text().endswith("Loading: 32 MB of 32 MB\n")
+    terminal, device = pty.openpty()
+    with running(*seed, stderr=device):
+        os.close(device)
+    drawn = b""
+    with suppress(OSError), open(terminal, "rb", buffering=0) as screen:
+        while data := screen.read(65536):
+            drawn += data
+    assert "━" in drawn.decode()
+
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: os.truncate(file, 5000), "is truncated"),
+        (lambda file: file.write_bytes(file.read_bytes().replace(b"F32", b"F16")), "inconsistent"),
+        (lambda file: file.write_text(LFS_POINTER), "Git LFS pointer.*git lfs pull"),
+        (lambda file: file.rename(file.with_name("pytorch_model.bin")), "only safetensors"),
+    ],
+)
+def test_a_bad_checkpoint_is_one_sentence(server, tmp_path, damage, message):
+    damage(write_checkpoint(tmp_path, layouts.plain(count=1)) / "model.safetensors")
+    assert_one_sentence(run("seed", tmp_path, "--server", server), message)
+
+
+def test_a_port_in_use_is_one_sentence(server, tmp_path):
+    assert_one_sentence(run("serve", "--listen", server), "in use")
+    write_checkpoint(tmp_path, layouts.plain(count=1))
+    port = server.rpartition(":")[2]
+    assert_one_sentence(run("seed", tmp_path, "--server", server, "--port", port), "in use")
+
+
+@pytest.mark.parametrize("command", ["status", "seed"])
+def test_a_wrong_token_and_no_coordinator_are_one_sentence(command, tmp_path):
+    arguments = [command, write_checkpoint(tmp_path, layouts.plain(count=1))][
+        : 1 + (command == "seed")
+    ]
+    with ww.serve(token="right") as coordinator:
+        result = run(*arguments, WEIGHTWIRE_SERVER=coordinator.address, WEIGHTWIRE_TOKEN="wrong")
+    assert_one_sentence(result, "refused the token")
+    assert_one_sentence(run(*arguments, "--server", f"127.0.0.1:{free_port()}"), "weightwire serve")
+
+
+def test_proxy_variables_are_ignored(server):
+    proxy = f"http://127.0.0.1:{free_port()}"
+    assert run("status", "--server", server, http_proxy=proxy, grpc_proxy=proxy).returncode == 0
+
+
+def test_help_imports_nothing_heavy():
+    imported = run("--help", PYTHONPROFILEIMPORTTIME="1").stderr
+    assert " typer\n" in imported
+    assert not re.search(r" (torch|grpc|numpy|huggingface_hub)\n", imported)
+
+
+def test_with_no_network_the_demo_says_so_and_generates_a_model(tmp_path):
+    result = run("demo", "--json", HF_HUB_CACHE=str(tmp_path))
+    assert "No network" in result.stderr
+    tokens = json.loads(result.stdout)["tokens"]
+    assert tokens["after"] == tokens["original"] != tokens["before"]
+
+
+def test_bench_measures_every_path():
+    result = run("bench", "--shape", "moe", "--size", "10MB", "--rounds", "1")
+    paths = re.findall(r"^(\S.*?)  +[\d.]+  .*(?:met|MISSED)$", result.stdout, re.MULTILINE)
+    assert paths == ["local", "tcp", "nixl", "tcp, busy sender", "load"], result.stderr

@@ -1,0 +1,89 @@
+import os
+import signal
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+# Before anything is imported: no test may reach beyond loopback, or see the user's settings.
+for variable in [name for name in os.environ if name.startswith("WEIGHTWIRE_")]:
+    del os.environ[variable]
+os.environ.update(
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    UCX_NET_DEVICES="lo",
+    OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(
+        filter(None, [str(ROOT), str(ROOT / "src"), os.environ.get("PYTHONPATH")])
+    ),
+)
+
+import weightwire as ww  # noqa: E402
+from weightwire.cli.worker import Worker  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail unless hardware is the reason")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and "gpu" not in item.keywords:
+        report.outcome = "failed"
+    return report
+
+
+def pytest_runtest_setup(item):
+    if "gpu" in item.keywords:
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def server():
+    with ww.serve() as coordinator:
+        yield coordinator.address
+
+
+@pytest.fixture
+def model():
+    """A name that no other test uses on the shared coordinator."""
+    return f"model-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(params=["tcp", "local", "nixl"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def connect(server):
+    with ExitStack() as clients:
+        yield lambda address=server, **settings: clients.enter_context(
+            ww.connect(address, **{"timeout": 20, **settings})
+        )
+
+
+@pytest.fixture
+def spawn():
+    """Start a `tests.support.peer.Peer` in a process of its own."""
+    workers = []
+
+    def start(server, *, python=None, env=None, **settings):
+        workers.append(
+            Worker("tests.support.peer:Peer", env=env, **({"python": python} if python else {}))
+        )
+        workers[-1].call("connect", server, **settings)
+        return workers[-1]
+
+    yield start
+    for worker in workers:
+        worker.process.send_signal(signal.SIGCONT)
+        worker.close()

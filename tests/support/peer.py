@@ -1,0 +1,135 @@
+"""What tests ask of another process. It imports torch only for the calls that need it."""
+
+import dataclasses
+import hashlib
+import os
+import signal
+import time
+
+import weightwire as ww
+from weightwire.memory.host import ADDRESS_SPACE
+from weightwire.transfer import session
+
+
+class Peer:
+    def connect(self, server, **settings):
+        self.client = ww.connect(server, **{"timeout": 20, **settings})
+
+    def serve(self, listen, **settings):
+        self.coordinator = ww.serve(listen, **settings)
+        return self.coordinator.address
+
+    def publish(self, model, case, device="cpu", version="1", **options):
+        from tests.support import devices, layouts
+
+        tensors = layouts.build(case, devices.torch_device(device), **options)
+        with devices.passing_tensors_on(device):
+            self.holding = self.client.publish(model, version, tensors)
+
+    def load(self, uri, **options):
+        self.holding = self.client.load(uri, **options)
+        return self._summary()
+
+    def pull(self, model, version, **options):
+        self.holding = self.client.pull(model, version, **options)
+        return self._summary()
+
+    def resolve(self, uri, **options):
+        return dataclasses.asdict(self.client.resolve(uri, **options))
+
+    def release(self):
+        self.holding.release()
+        del self.holding
+
+    def address(self):
+        return self.client._node.listen()[0].address
+
+    def admitting(self):
+        return self.holding._offer.admitting
+
+    def readers(self):
+        return len(set(self.holding._offer._pulls.values()))
+
+    def pull_while_pausing(self, model, version, pid):
+        """Pause the holder between its reply and our first read. Returns the error."""
+        from tests.support import layouts
+
+        nixl = self.client._node.transports["nixl"]
+        self.client.pull(model, version, serve=False)  # So that the agents are connected.
+        self.into = layouts.blank_like(layouts.plain(count=1))
+
+        def pause_then_receive(*arguments, receive=nixl.receive):
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(0.2)
+            receive(*arguments)
+
+        nixl.receive = pause_then_receive
+        try:
+            self.client.pull(model, version, self.into)
+        except ww.TransferFailed as error:
+            return str(error)
+
+    def destination_is_untouched(self):
+        from tests.support import layouts
+
+        return layouts.untouched(self.into)
+
+    def change_a_byte(self):
+        self._flip(self.holding._offer.memory.placement.runs[-1, 0])
+
+    def garble_reads(self, how):
+        """Spoil each read on its way out, while the holder's own copy stays as it was."""
+        peer, flipped = self, []
+        verify = session._Session._verify
+        for transport in self.client._node.transports.values():
+
+            def send(channel, data, window, send=transport.send):
+                if how == "short":
+                    window.runs = window.runs.copy()
+                    window.runs[-1, 1] -= 1
+                elif not flipped:
+                    flipped.append(window.runs[-1, 0])
+                    peer._flip(flipped[0])
+                send(channel, data, window)
+
+            transport.send = send
+
+        def restore_then_verify(self, selection):
+            peer._flip(flipped[0])
+            verify(self, selection)
+
+        session._Session._verify = restore_then_verify
+
+    def fork(self):
+        """What a forked child sees. It then tries every way of releasing the parent's holding."""
+        reading, writing = os.pipe()
+        if (pid := os.fork()) == 0:
+            try:
+                self.client.versions("any")
+            except ww.InvalidInput as error:
+                server = self.client._own_node._serving[0]
+                sockets = [sock.fileno() for sock in server._listeners]
+                os.write(writing, f"{error} {sockets}".encode())
+            self.holding.release()
+            self.client.close()
+            self.client._close_at_exit()
+            os._exit(0)
+        os.close(writing)
+        os.waitpid(pid, 0)
+        return os.read(reading, 1000).decode()
+
+    def _flip(self, address):
+        ADDRESS_SPACE[int(address) + 5] ^= 0x10
+
+    def _summary(self):
+        holding = self.holding
+        summary = {"model": holding.model, "version": holding.version}
+        if holding._offer is not None:
+            regions, manifest = holding._offer.memory.placement.regions, holding._offer.catalog
+            summary["sha256"] = {
+                name: hashlib.sha256(ADDRESS_SPACE[start:end]).hexdigest()
+                for name, start, end in zip(
+                    manifest.names, regions.address, regions.end, strict=True
+                )
+            }
+        return summary | dataclasses.asdict(holding.report)

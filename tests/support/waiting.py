@@ -1,0 +1,36 @@
+import socket
+import time
+from contextlib import contextmanager
+
+from weightwire.telemetry import progress_listener
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@contextmanager
+def after_first_piece(action):
+    """Run `action` in the middle of the pull that starts inside. No later piece counts meanwhile."""
+    ran = []
+
+    def listener(done, total):
+        if not ran:
+            ran.append(done < total)
+            action()
+
+    previous = progress_listener.set(listener)
+    try:
+        yield
+    finally:
+        progress_listener.reset(previous)
+    assert ran == [True], "the pull did not have a middle"

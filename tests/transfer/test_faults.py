@@ -1,0 +1,184 @@
+"""Sources that lie, die or fall silent, on every transport."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+import weightwire as ww
+from tests.support import layouts
+from tests.support.devices import DEVICES, passing_tensors_on, torch_device
+from tests.support.files import write_checkpoint
+from tests.support.layouts import assert_same_bytes, blank_like, untouched
+from tests.support.waiting import after_first_piece, eventually, free_port
+
+QUICK = {"timeout": 2, "stall_timeout": 1, "buffer_bytes": "2MiB"}
+
+
+@pytest.fixture
+def seeded(spawn, server, transport, tmp_path):
+    """Start holders of one version. Its files are gone by the time of any pull."""
+
+    def start(count=1, seed=0, **settings):
+        folder = write_checkpoint(tmp_path / "checkpoint", layouts.plain(seed))
+        holders = [spawn(server, transport=transport, **settings) for _ in range(count)]
+        names = [holder.call("load", str(folder)) for holder in holders]
+        (folder / "model.safetensors").unlink()
+        return (names[0]["model"], names[0]["version"]), *holders
+
+    return start
+
+
+def kill(holder):
+    holder.process.kill()
+    holder.process.wait()
+
+
+def pause(holder):
+    holder.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, holder.process.pid, os.WSTOPPED | os.WNOWAIT)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_changed_bytes_are_refused_and_their_holder_withdraws(seeded, connect, transport, device):
+    name, holder = seeded()
+    holder.call("change_a_byte")
+    client, into = connect(transport=transport), blank_like(layouts.plain(), torch_device(device))
+    with (
+        passing_tensors_on(device),
+        pytest.raises(ww.TransferFailed, match="'w9' was changed") as caught,
+    ):
+        client.pull(*name, into)
+    assert caught.value.dirty
+    assert client.versions(name[0])[0].holders == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("sliced", [False, True])
+def test_a_change_in_the_publishers_tensor_is_caught(connect, model, transport, device, sliced):
+    tensor = layouts.noise((1000, 500), torch.int32).to(torch_device(device))
+    into = torch.zeros_like(tensor)
+    with passing_tensors_on(device):
+        connect().publish(model, "1", {"w": tensor})
+        tensor[700, 3] ^= 1
+        wanted = ww.Shard(into[:, :100], (0, 0), tensor.shape) if sliced else into
+        with pytest.raises(ww.TransferFailed, match="'w' was changed"):
+            connect(transport=transport).pull(model, "1", {"w": wanted})
+
+
+def test_a_bit_flipped_on_the_way_is_refused(seeded, connect, transport):
+    name, holder = seeded()
+    holder.call("garble_reads", "flip")
+    client = connect(transport=transport)
+    with pytest.raises(ww.TransferFailed, match="failed their check"):
+        client.pull(*name, blank_like(layouts.plain()))
+    assert client.versions(name[0])[0].holders == 1
+
+
+def test_short_reads_are_refused(seeded, connect, transport):
+    name, holder = seeded()
+    holder.call("garble_reads", "short")
+    with pytest.raises(ww.TransferFailed, match=r"silent|other lengths"):
+        connect(transport=transport, **QUICK).pull(*name, blank_like(layouts.plain()))
+
+
+@pytest.mark.parametrize("fault", [kill, pause])
+def test_a_source_lost_in_mid_pull_is_an_error_that_names_it(seeded, connect, transport, fault):
+    name, holder = seeded(name="the-holder")
+    client, into = connect(transport=transport, **QUICK), blank_like(layouts.plain())
+    with (
+        after_first_piece(lambda: fault(holder)),
+        pytest.raises(
+            ww.TransferFailed, match=r"the-holder at 127\.0\.0\.1.*partly written"
+        ) as caught,
+    ):
+        client.pull(*name, into)
+    assert caught.value.dirty
+
+
+@pytest.mark.parametrize("fault", [kill, pause])
+def test_a_source_lost_before_the_pull_leaves_the_destination_alone(
+    seeded, connect, transport, fault
+):
+    name, holder = seeded(name="the-holder")
+    fault(holder)
+    into = blank_like(layouts.plain())
+    with pytest.raises(ww.Unavailable, match="the-holder"):
+        connect(transport=transport, **QUICK).pull(*name, into)
+    assert untouched(into)
+
+
+def test_a_source_restarted_on_its_port_with_other_weights_is_a_stranger(
+    seeded, connect, transport
+):
+    port = free_port()
+    name, holder = seeded(port=port)
+    kill(holder)
+    seeded(seed=1, port=port)
+    into = blank_like(layouts.plain())
+    with pytest.raises(ww.Unavailable, match=r"another process|cannot be dialled"):
+        connect(transport=transport, **QUICK).pull(*name, into)
+    assert untouched(into)
+
+
+@pytest.mark.parametrize("fault", [kill, pause])
+def test_a_reader_carries_on_from_another_source(seeded, connect, transport, fault):
+    name, *holders = seeded(count=2)
+    by_address = {holder.call("address"): holder for holder in holders}
+    client, into = connect(transport=transport, **QUICK), blank_like(layouts.plain())
+
+    def strike():
+        (busy,) = [holder for holder in holders if holder.call("readers")]
+        fault(busy)
+
+    with after_first_piece(strike):
+        report = client.pull(*name, into).report
+    assert_same_bytes(into, layouts.plain())
+    assert {source.address for source in report.sources} == by_address.keys()
+    assert report.wire_bytes == report.nbytes, "pieces that were checked were fetched again"
+    assert report.sources[0].address in report.fallbacks[0]
+
+
+def test_nothing_writes_after_a_stalled_nixl_read_has_failed(spawn, server, tmp_path):
+    """Over UCX's TCP a read needs its source to run, so one that wakes up late would land late."""
+    folder = write_checkpoint(tmp_path, layouts.plain(count=1))
+    env = {"UCX_TLS": "tcp"}
+    holder, reader = (spawn(server, env=env, transport="nixl", **QUICK) for _ in range(2))
+    loaded = holder.call("load", str(folder))
+    (folder / "model.safetensors").unlink()
+    error = reader.call(
+        "pull_while_pausing", loaded["model"], loaded["version"], holder.process.pid
+    )
+    assert "silent" in error
+    holder.process.send_signal(signal.SIGCONT)
+    time.sleep(1)
+    assert reader.call("destination_is_untouched")
+
+
+def test_ctrl_c_stops_every_lane_before_it_surfaces(seeded, connect, transport):
+    name, holder = seeded()
+    into = blank_like(layouts.plain())
+
+    def interrupt():
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.3)
+
+    client = connect(transport=transport, **QUICK)
+    with after_first_piece(interrupt), pytest.raises(KeyboardInterrupt):
+        client.pull(*name, into)
+    as_it_was = {name: tensor.clone() for name, tensor in into.items()}
+    eventually(lambda: not holder.call("readers"))
+    assert_same_bytes(into, as_it_was)
+    client.pull(*name, into)
+    assert_same_bytes(into, layouts.plain())
+
+
+def test_a_freed_storage_withdraws_its_holder_and_kills_nobody(connect, model):
+    tensor = torch.ones(2000, 5000)
+    connect().publish(model, "1", {"w": tensor.T})
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(ww.TransferFailed, match="storage was freed") as caught:
+        connect().pull(model, "1")
+    assert not caught.value.dirty
