@@ -120,8 +120,8 @@ class Manifest:
 
     @cached_property
     def _canonical(self) -> tuple[bytes, Ints]:
-        keys = list(zip(self.names, self.offset.tolist(), strict=True))
-        order = ints(sorted(range(len(self)), key=keys.__getitem__))
+        by_offset = np.lexsort(self.offset.T).tolist()
+        order = ints(sorted(by_offset, key=self.names.__getitem__))
         return self.untied(order).digest, self.blocks.of(self.tie[order])
 
     @cached_property

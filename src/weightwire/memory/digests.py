@@ -47,16 +47,16 @@ def sum64_weights() -> Ints:
 
 def _xxh3(runs: Ints) -> list[int]:
     # Releasing the GIL lets threads hash side by side. But when some thread runs Python flat out,
-    # each release costs a whole switch interval, so after one slow call the rest keep the GIL.
+    # each release costs a whole switch interval, so after two slow calls in a row the rest keep it.
     too_slow = 0.8 * sys.getswitchinterval()
-    contended = False
+    slow_calls = 0
     whole, memory, clock = xxhash.xxh3_64_intdigest, ADDRESS_SPACE, time.perf_counter
     digests = []
     for address, length in zip(runs[:, 0].tolist(), runs[:, 1].tolist(), strict=True):
         block = memory[address : address + length]
         if length <= _KEEPS_GIL:
             digests.append(whole(block))
-        elif contended:
+        elif slow_calls >= 2:
             state = xxhash.xxh3_64()
             for start in range(0, length, _KEEPS_GIL):
                 state.update(block[start : start + _KEEPS_GIL])
@@ -64,7 +64,7 @@ def _xxh3(runs: Ints) -> list[int]:
         else:
             began = clock()
             digests.append(whole(block))
-            contended = clock() - began > too_slow
+            slow_calls = slow_calls + 1 if clock() - began > too_slow else 0
     return digests
 
 

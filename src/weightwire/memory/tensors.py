@@ -1,9 +1,10 @@
 """From what a caller passes to a `Memory`, refusing whatever is not simply bytes at an address.
 
-This runs on every call and over 100,000 tensors, so each property is read with one `map` over all
+This runs on every call and over 100,000 tensors, so each property is read with one `map` over many
 of them, and the slow search for a culprit happens only after something is known to be wrong.
 """
 
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -24,6 +25,8 @@ from weightwire.memory.regions import HOST, Regions
 from weightwire.memory.shard import Shard
 
 _CODES = {getattr(torch, name): code for name, code in CODE_OF.items() if hasattr(torch, name)}
+_COMPLEX = [code for dtype, code in _CODES.items() if dtype.is_complex]
+_CHUNK = 256  # Few enough tensors to stay in the CPU's cache from one property to the next.
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _Boxes = tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]  # (row, offset, global shape)
 
@@ -45,30 +48,19 @@ def is_module(given: object) -> bool:
 def memory_of(named: dict[str, Any]) -> Memory:
     names, tensors, boxes = _flatten(named)
     try:
-        # Holding the storage, not the tensor, survives `parameter.data = other`.
-        storages = list(map(Tensor.untyped_storage, tensors))
-        columns = (
-            _column(map(_CODES.get, map(attrgetter("dtype"), tensors), repeat(-1))),
-            _column(map(Tensor.dim, tensors)),
-            _column(chain.from_iterable(map(Tensor.size, tensors))),
-            _column(chain.from_iterable(map(Tensor.stride, tensors))),
-            _column(map(Tensor.data_ptr, tensors)),
-            _column(device_indices(tensors)),
-        )
-        starts = _column(map(torch.UntypedStorage.data_ptr, storages))
-        ends = starts + _column(map(torch.UntypedStorage.nbytes, storages))
+        storages, table, negated = _read(tensors)
     except (RuntimeError, ValueError):  # Sparse, nested and lazy tensors have no single address.
         _refuse(names, tensors)
-    lazy = any(map(Tensor.is_conj, tensors)) or any(map(Tensor.is_neg, tensors))
-    if lazy or (columns[0] < 0).any():
+    *layout, starts, lengths = table
+    if negated or (layout[0] < 0).any():
         _refuse(names, tensors)
-    placement = _place(tuple(names), boxes, tuple(column.tobytes() for column in columns))
+    placement = _place(tuple(names), boxes, tuple(column.tobytes() for column in layout))
 
     # Meta and freed tensors have a shape, and either no address or too small a storage.
     regions = placement.regions
-    hollow = (starts == 0) | (regions.end > ends)
-    suspects = np.flatnonzero(hollow & (regions.nbytes > 0) | (regions.device != HOST))
-    if any(_fault(tensors[row]) for row in suspects.tolist()):
+    hollow = ((starts == 0) | (regions.end > starts + lengths)) & (regions.nbytes > 0)
+    suspects = hollow | (regions.device != HOST) | np.isin(layout[0], _COMPLEX)
+    if any(_fault(tensors[row]) for row in np.flatnonzero(suspects).tolist()):
         _refuse(names, tensors)
     return Memory(placement, storages)
 
@@ -77,8 +69,30 @@ def device_indices(tensors: list[Tensor]) -> Iterable[int]:
     return map(Tensor.get_device, tensors)
 
 
-def _column(values: Iterable[int]) -> Ints:
-    return np.fromiter(values, dtype=np.int64)
+def _read(tensors: list[Tensor]) -> tuple[list[torch.UntypedStorage], list[Ints], bool]:
+    """The storages, the columns that `_place` takes and then the storages' own, and any negation."""
+    storages: list[torch.UntypedStorage] = []
+    columns = [array("q") for _ in range(8)]
+    negated = False
+    for start in range(0, len(tensors), _CHUNK):
+        chunk = tensors[start : start + _CHUNK]
+        # Holding the storage, not the tensor, survives `parameter.data = other`.
+        owners = list(map(Tensor.untyped_storage, chunk))
+        storages += owners
+        negated |= any(map(Tensor.is_neg, chunk))
+        properties = (
+            map(_CODES.get, map(attrgetter("dtype"), chunk), repeat(-1)),
+            map(Tensor.dim, chunk),
+            chain.from_iterable(map(Tensor.size, chunk)),
+            chain.from_iterable(map(Tensor.stride, chunk)),
+            map(Tensor.data_ptr, chunk),
+            device_indices(chunk),
+            map(torch.UntypedStorage.data_ptr, owners),
+            map(torch.UntypedStorage.nbytes, owners),
+        )
+        for column, values in zip(columns, properties, strict=True):
+            column.fromlist(list(values))
+    return storages, [np.array(column, dtype=np.int64) for column in columns], negated
 
 
 def _state_of(module: nn.Module, writable: bool) -> dict[str, Any]:

@@ -7,12 +7,12 @@ import numpy as np
 from weightwire.errors import Unavailable
 from weightwire.layout.columns import Ints
 from weightwire.layout.plan import Selection
+from weightwire.memory.buffers import MAX_SLOT_BYTES
 from weightwire.memory.digests import Digests, digest_runs
 from weightwire.memory.window import Window, usable_cores
 from weightwire.storage.base import Origin
 from weightwire.transport.channel import LinkError
 
-_PIECE_BYTES = 8 << 20  # Small enough to be digested while it is still in the CPU's cache.
 _MIN_LANES = 4  # A cold disk needs several reads in flight, however few the cores.
 _MAX_LANES = 16
 
@@ -20,7 +20,7 @@ _MAX_LANES = 16
 class StorageSource:
     transport = "storage"
     reaches_devices = False
-    max_piece_bytes = _PIECE_BYTES
+    max_piece_bytes = MAX_SLOT_BYTES
 
     def __init__(self, origin: Origin, digest_kind: str) -> None:
         self._checkpoint = origin.open()

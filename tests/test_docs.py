@@ -1,0 +1,31 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import weightwire as ww
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_readmes_python_example_runs(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    result = subprocess.run(
+        [sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert re.search(r"MB in .* from 127\.0\.0\.1:\d+ \(local\)", result.stdout)
+
+
+def test_the_table_of_settings_is_current(tmp_path):
+    page = Path(shutil.copy(ROOT / "docs/settings.md", tmp_path))
+    subprocess.run([sys.executable, ROOT / "scripts/settings_table.py", page], check=True)
+    assert page.read_text() == (ROOT / "docs/settings.md").read_text(), "run `make`"
+
+
+def test_every_public_name_exists_and_is_documented():
+    page = (ROOT / "docs/api.md").read_text()
+    verbs = [name for name in vars(ww.Client) if not name.startswith("_")]
+    assert [name for name in [*ww.__all__, *verbs] if name not in page] == []
+    assert all(getattr(ww, name) for name in ww.__all__)
