@@ -18,6 +18,8 @@ ENVIRONMENT = {
     "PYTHONPATH": f"{HERE}:{HERE.parent / 'src'}",
     "MX_WORKER_HOST": "127.0.0.1",  # Or it would look for a route to a public address.
     "UCX_NET_DEVICES": "lo",
+    "UCX_LOG_LEVEL": "error",  # Or writing debug lines would slow it.
+    "NIXL_LOG_LEVEL": "ERROR",
     "HF_HUB_OFFLINE": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",

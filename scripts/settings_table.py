@@ -1,4 +1,4 @@
-"""Rewrite the table in a page of the docs from `weightwire.settings`. Usage: settings_table.py PAGE"""
+"""Rewrite the table in a page from `weightwire.settings`. Usage: settings_table.py PAGE"""
 
 import dataclasses
 import re

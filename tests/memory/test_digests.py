@@ -42,7 +42,7 @@ def test_digests_are_those_of_the_row_major_bytes(tensors, device):
 
 
 def test_xxh3_is_the_same_while_it_keeps_the_gil(monkeypatch):
-    monkeypatch.setattr(digests.sys, "getswitchinterval", lambda: 0)
+    monkeypatch.setattr(digests.gil, "is_contended", lambda: True)
     tensors = layouts.plain(count=1)
     assert table(tensors, "xxh3") == list(map(xxhash.xxh3_64_intdigest, blocks_of(tensors)))
 

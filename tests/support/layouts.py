@@ -1,4 +1,4 @@
-"""Sets of tensors, made from a seed, so that a reader can rebuild what a holder should have sent."""
+"""Seeded sets of tensors, so that a reader can rebuild what a holder should have sent."""
 
 import math
 

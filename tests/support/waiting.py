@@ -20,7 +20,7 @@ def free_port():
 
 @contextmanager
 def after_first_piece(action):
-    """Run `action` in the middle of the pull that starts inside. No later piece counts meanwhile."""
+    """Run `action` in the middle of the pull that starts inside. No other piece counts then."""
     ran = []
 
     def listener(done, total):

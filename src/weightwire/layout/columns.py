@@ -31,7 +31,8 @@ def with_width(matrix: Ints, width: int, fill: int) -> Ints:
 def spread(first: Ints, count: Ints) -> Ints:
     """The ranges `first[i]` to `first[i] + count[i]`, end to end."""
     offsets = np.cumsum(count) - count
-    return np.repeat(first - offsets, count) + np.arange(count.sum(), dtype=np.int64)
+    values: Ints = np.repeat(first - offsets, count) + np.arange(count.sum(), dtype=np.int64)
+    return values
 
 
 def sizes(shape: Ints, itemsize: Ints) -> Ints:
@@ -41,7 +42,7 @@ def sizes(shape: Ints, itemsize: Ints) -> Ints:
 
 def dense_strides(shape: Ints, itemsize: Ints) -> Ints:
     """The byte strides of row-major tensors."""
-    strides: Ints = np.ones_like(shape)
+    strides = np.ones_like(shape)
     strides[:, :-1] = np.cumprod(shape[:, :0:-1], axis=1)[:, ::-1]
     strides *= itemsize[:, None]
     return strides

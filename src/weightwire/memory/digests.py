@@ -5,8 +5,6 @@ little-endian signed 32-bit words, padded with zeros, each times its own weight,
 2**64.
 """
 
-import sys
-import time
 from functools import cache
 
 import numpy as np
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.columns import Ints
+from weightwire.memory import gil
 from weightwire.memory.host import ADDRESS_SPACE
 
 Digests = NDArray[np.uint64]
@@ -46,26 +45,19 @@ def sum64_weights() -> Ints:
 
 
 def _xxh3(runs: Ints) -> list[int]:
-    # Releasing the GIL lets threads hash side by side. But when some thread runs Python flat out,
-    # each release costs a whole switch interval, so after two slow calls in a row the rest keep it.
-    too_slow = 0.8 * sys.getswitchinterval()
-    slow_calls = 0
-    whole, memory, clock = xxhash.xxh3_64_intdigest, ADDRESS_SPACE, time.perf_counter
-    digests = []
-    for address, length in zip(runs[:, 0].tolist(), runs[:, 1].tolist(), strict=True):
-        block = memory[address : address + length]
-        if length <= _KEEPS_GIL:
-            digests.append(whole(block))
-        elif slow_calls >= 2:
-            state = xxhash.xxh3_64()
-            for start in range(0, length, _KEEPS_GIL):
-                state.update(block[start : start + _KEEPS_GIL])
-            digests.append(state.intdigest())
-        else:
-            began = clock()
-            digests.append(whole(block))
-            slow_calls = slow_calls + 1 if clock() - began > too_slow else 0
-    return digests
+    # Releasing the GIL lets threads hash side by side, so it is kept only when that is costly.
+    digest = _xxh3_keeping_gil if gil.is_contended() else xxhash.xxh3_64_intdigest
+    return [
+        digest(ADDRESS_SPACE[address : address + length])
+        for address, length in zip(runs[:, 0].tolist(), runs[:, 1].tolist(), strict=True)
+    ]
+
+
+def _xxh3_keeping_gil(block: memoryview) -> int:
+    state = xxhash.xxh3_64()
+    for start in range(0, len(block), _KEEPS_GIL):
+        state.update(block[start : start + _KEEPS_GIL])
+    return state.intdigest()
 
 
 def _sum64(runs: Ints) -> list[int]:

@@ -1,23 +1,23 @@
-"""From what a caller passes to a `Memory`, refusing whatever is not simply bytes at an address.
+"""From named tensors to a `Memory`, refusing whatever is not simply bytes at an address.
 
-This runs on every call and over 100,000 tensors, so each property is read with one `map` over many
-of them, and the slow search for a culprit happens only after something is known to be wrong.
+This runs on every call and over 100,000 tensors. So each property is read with one `map` over many
+of them, tensors that look as they did recently reuse all that was derived then, and the slow search
+for a culprit happens only after something is known to be wrong.
 """
 
-from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
-from itertools import chain, repeat
-from operator import attrgetter
-from typing import Any, NoReturn
+from itertools import chain
+from operator import attrgetter, eq
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from weightwire.errors import InvalidInput, first_few
-from weightwire.layout.columns import Ints, padded
+from weightwire.layout.columns import Ints, ints, padded
 from weightwire.layout.dtypes import CODE_OF
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory, Placement
@@ -25,43 +25,46 @@ from weightwire.memory.regions import HOST, Regions
 from weightwire.memory.shard import Shard
 
 _CODES = {getattr(torch, name): code for name, code in CODE_OF.items() if hasattr(torch, name)}
-_COMPLEX = [code for dtype, code in _CODES.items() if dtype.is_complex]
 _CHUNK = 256  # Few enough tensors to stay in the CPU's cache from one property to the next.
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_Boxes = tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]  # (row, offset, global shape)
+_Boxes = list[tuple[int, tuple[int, ...], tuple[int, ...]]]  # (row, offset, global shape)
 
 
-def named_tensors(given: object, *, writable: bool) -> dict[str, Any]:
-    if isinstance(given, nn.Module):
-        return _state_of(given, writable)
-    if isinstance(given, Mapping):
-        return dict(given)
-    raise InvalidInput(
-        f"Expected an nn.Module or a mapping from names to tensors, not {type(given).__name__}"
-    )
+class _Look(NamedTuple):
+    """All that matters about a chunk of tensors. Freeing or moving one changes its address."""
+
+    dtypes: list[torch.dtype]
+    shapes: list[torch.Size]
+    strides: list[tuple[int, ...]]
+    addresses: list[int]
+    devices: list[int]
+    lazy: bool  # Some view's values are not its bytes.
 
 
-def is_module(given: object) -> bool:
-    return isinstance(given, nn.Module)
+_recent: deque[tuple[list[str], _Boxes, list[_Look], Placement]] = deque(maxlen=4)
 
 
 def memory_of(named: dict[str, Any]) -> Memory:
     names, tensors, boxes = _flatten(named)
     try:
-        storages, table, negated = _read(tensors)
+        # Holding the storage, not the tensor, survives `parameter.data = other`.
+        storages = list(map(Tensor.untyped_storage, tensors))
+        for old_names, old_boxes, looks, placement in _recent.copy():
+            if (names, boxes) == (old_names, old_boxes) and all(map(eq, _looks(tensors), looks)):
+                return Memory(placement, storages)
+        looks = list(_looks(tensors))
     except (RuntimeError, ValueError):  # Sparse, nested and lazy tensors have no single address.
         _refuse(names, tensors)
-    *layout, starts, lengths = table
-    if negated or (layout[0] < 0).any():
+    if any(look.lazy or not _CODES.keys() >= set(look.dtypes) for look in looks):
         _refuse(names, tensors)
-    placement = _place(tuple(names), boxes, tuple(column.tobytes() for column in layout))
+    placement = _place(tuple(names), boxes, looks)
 
     # Meta and freed tensors have a shape, and either no address or too small a storage.
-    regions = placement.regions
-    hollow = ((starts == 0) | (regions.end > starts + lengths)) & (regions.nbytes > 0)
-    suspects = hollow | (regions.device != HOST) | np.isin(layout[0], _COMPLEX)
-    if any(_fault(tensors[row]) for row in np.flatnonzero(suspects).tolist()):
+    starts = ints(list(map(torch.UntypedStorage.data_ptr, storages)))
+    ends = starts + ints(list(map(torch.UntypedStorage.nbytes, storages)))
+    suspects = (starts == 0) | (placement.regions.end > ends) | (placement.regions.device != HOST)
+    if any(fault_of(tensors[row]) for row in np.flatnonzero(suspects).tolist()):
         _refuse(names, tensors)
+    _recent.appendleft((names, boxes, looks, placement))
     return Memory(placement, storages)
 
 
@@ -69,77 +72,26 @@ def device_indices(tensors: list[Tensor]) -> Iterable[int]:
     return map(Tensor.get_device, tensors)
 
 
-def _read(tensors: list[Tensor]) -> tuple[list[torch.UntypedStorage], list[Ints], bool]:
-    """The storages, the columns that `_place` takes and then the storages' own, and any negation."""
-    storages: list[torch.UntypedStorage] = []
-    columns = [array("q") for _ in range(8)]
-    negated = False
+def _looks(tensors: list[Tensor]) -> Iterator[_Look]:
     for start in range(0, len(tensors), _CHUNK):
         chunk = tensors[start : start + _CHUNK]
-        # Holding the storage, not the tensor, survives `parameter.data = other`.
-        owners = list(map(Tensor.untyped_storage, chunk))
-        storages += owners
-        negated |= any(map(Tensor.is_neg, chunk))
-        properties = (
-            map(_CODES.get, map(attrgetter("dtype"), chunk), repeat(-1)),
-            map(Tensor.dim, chunk),
-            chain.from_iterable(map(Tensor.size, chunk)),
-            chain.from_iterable(map(Tensor.stride, chunk)),
-            map(Tensor.data_ptr, chunk),
-            device_indices(chunk),
-            map(torch.UntypedStorage.data_ptr, owners),
-            map(torch.UntypedStorage.nbytes, owners),
+        dtypes = list(map(attrgetter("dtype"), chunk))
+        conjugated = any(d.is_complex for d in set(dtypes)) and any(map(Tensor.is_conj, chunk))
+        yield _Look(
+            dtypes,
+            list(map(Tensor.size, chunk)),
+            list(map(Tensor.stride, chunk)),
+            list(map(Tensor.data_ptr, chunk)),
+            list(device_indices(chunk)),
+            conjugated or any(map(Tensor.is_neg, chunk)),
         )
-        for column, values in zip(columns, properties, strict=True):
-            column.fromlist(list(values))
-    return storages, [np.array(column, dtype=np.int64) for column in columns], negated
-
-
-def _state_of(module: nn.Module, writable: bool) -> dict[str, Any]:
-    while True:
-        module = getattr(module, "_orig_mod", module)
-        if not isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            break
-        module = module.module
-    state = module.state_dict(keep_vars=True)
-    if writable:
-        _refuse_copies(module, state)
-    if not any(wrapper in name for name in state for wrapper in _WRAPPERS):
-        return state
-    return {
-        ".".join(part for part in name.split(".") if part not in _WRAPPERS): tensor
-        for name, tensor in state.items()
-    }
-
-
-def _refuse_copies(module: nn.Module, state: dict[str, Any]) -> None:
-    """A state-dict hook may return copies, and filling those would leave the model as it was."""
-    own: list[Tensor] = [*module.parameters(), *module.buffers()]
-    known = set(map(id, own))
-    others = {
-        name: value
-        for name, value in state.items()
-        if id(value) not in known and isinstance(value, Tensor) and not _fault(value)
-    }
-    if others:
-        storages = {tensor.untyped_storage().data_ptr() for tensor in own if not _fault(tensor)}
-        copies = [
-            repr(name)
-            for name, tensor in others.items()
-            if tensor.numel() and tensor.untyped_storage().data_ptr() not in storages
-        ]
-        if copies:
-            raise InvalidInput(
-                f"The module's state_dict() gives copies of {first_few(copies)}, so writing them "
-                "would not change the module: pass a mapping of the tensors that it computes with"
-            )
 
 
 def _flatten(named: dict[str, Any]) -> tuple[list[str], list[Tensor], _Boxes]:
     if {*map(type, named)} - {str} and (odd := [n for n in named if not isinstance(n, str)]):
         raise InvalidInput(f"Tensors are named by strings, not {first_few(list(map(repr, odd)))}")
     if {*map(type, named.values())} <= {Tensor, nn.Parameter}:
-        return list(named), list(named.values()), ()
+        return list(named), list(named.values()), []
     names: list[str] = []
     tensors, boxes = [], []
     for name, value in named.items():
@@ -151,13 +103,23 @@ def _flatten(named: dict[str, Any]) -> tuple[list[str], list[Tensor], _Boxes]:
             tensors.append(item.tensor if isinstance(item, Shard) else item)
     if not all(map(_is_ordinary, {*map(type, tensors)})):
         _refuse(names, tensors)
-    return names, tensors, tuple(boxes)
+    return names, tensors, boxes
 
 
-@lru_cache(maxsize=4)
-def _place(names: tuple[str, ...], boxes: _Boxes, columns: tuple[bytes, ...]) -> Placement:
-    dtype, ndim, sizes, steps, address, device = (np.frombuffer(c, np.int64) for c in columns)
-    shape = padded(sizes, ndim, 1)
+def _place(names: tuple[str, ...], boxes: _Boxes, looks: list[_Look]) -> Placement:
+    def every(field: str) -> Iterator[Any]:
+        return chain.from_iterable(map(attrgetter(field), looks))
+
+    def column(values: Iterable[int]) -> Ints:
+        return np.fromiter(values, dtype=np.int64)
+
+    dtype, ndim = (
+        column(map(_CODES.__getitem__, every("dtypes"))),
+        column(map(len, every("shapes"))),
+    )
+    address, device = column(every("addresses")), column(every("devices"))
+    shape = padded(column(chain.from_iterable(every("shapes"))), ndim, 1)
+    steps = column(chain.from_iterable(every("strides")))
     offset, global_shape = np.zeros_like(shape), shape.copy()
     for row, corner, whole in boxes:
         offset[row, : len(corner)], global_shape[row, : len(whole)] = corner, whole
@@ -186,7 +148,7 @@ def _is_ordinary(kind: type) -> bool:
     return issubclass(kind, Tensor) and dispatch is Tensor.__torch_dispatch__
 
 
-def _fault(tensor: Any) -> str | None:
+def fault_of(tensor: Any) -> str | None:
     if not _is_ordinary(type(tensor)):
         return f"is a {type(tensor).__name__}: pass a plain tensor, or Shards of plain tensors"
     if nn.parameter.is_lazy(tensor):
@@ -207,7 +169,9 @@ def _fault(tensor: Any) -> str | None:
 
 
 def _refuse(names: list[str], tensors: list[Any]) -> NoReturn:
-    faults = [(name, fault) for name, t in zip(names, tensors, strict=True) if (fault := _fault(t))]
+    faults = [
+        (name, fault) for name, t in zip(names, tensors, strict=True) if (fault := fault_of(t))
+    ]
     if not faults:
         raise InvalidInput("These tensors have no address: pass plain CPU or CUDA tensors")
     others = f" ({len(faults) - 1:,} more are not usable either)" if len(faults) > 1 else ""

@@ -4,8 +4,10 @@ The files count as one address space, laid end to end, so that the same geometry
 memory. They are read, never mapped: a file that shrinks under a mapping kills the process.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -55,23 +57,30 @@ class Checkpoint:
     def lengths(self, selection: Selection) -> Ints:
         return self._placement.extents(selection).runs[:, 1]
 
-    def read(self, selection: Selection, into: Ints) -> None:
-        """Fill the runs `into`. Raises `Unavailable` if a file has changed or cannot be read."""
+    def read(self, selection: Selection, into: Ints, parts: Iterable[slice]) -> None:
+        """Fill the runs `into`, part by part. Raises `Unavailable` if a file changed or failed."""
         regions, rows, _, runs, _ = self._placement.extents(selection)
         files = np.searchsorted(self._bases, runs[:, 0], side="right") - 1
+        positions = runs[:, 0] - self._bases[files]
         direct = regions.contiguous[rows]
         joins = (runs[1:, 0] == runs[:-1].sum(axis=1)) & direct[1:] & direct[:-1]
-        bounds = np.flatnonzero(np.concatenate(([True], ~joins, [True])))
-        for file in np.unique(files).tolist():
-            with self._unchanged(file) as fd:
-                base, here = int(self._bases[file]), files[bounds[:-1]] == file
-                for first, end in np.column_stack((bounds[:-1], bounds[1:]))[here].tolist():
+        breaks = (np.flatnonzero(~joins) + 1).tolist()
+        with ExitStack() as stack:
+            open_file = fd = -1
+            for part in parts:
+                inside = breaks[bisect_right(breaks, part.start) : bisect_left(breaks, part.stop)]
+                for first, end in pairwise((part.start, *inside, part.stop)):
+                    if files[first] != open_file:
+                        stack.close()
+                        open_file = int(files[first])
+                        fd = stack.enter_context(self._unchanged(open_file))
                     if direct[first]:
-                        _read_runs(fd, int(runs[first, 0]) - base, into[first:end])
+                        _read_runs(fd, int(positions[first]), into[first:end])
                     else:
-                        view = regions.view(rows[first])
-                        target = array_at(int(into[first, 0]), view.shape, view.word)
-                        _read_strided(fd, view._replace(address=view.address - base), target)
+                        view = regions.view(rows[first])._replace(address=int(positions[first]))
+                        _read_strided(
+                            fd, view, array_at(int(into[first, 0]), view.shape, view.word)
+                        )
 
     @contextmanager
     def _unchanged(self, file: int) -> Iterator[int]:

@@ -12,6 +12,7 @@ from weightwire.errors import InvalidInput
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Selection
 from weightwire.memory.digests import KINDS, SUM64, Digests
+from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window
 from weightwire.protocol import auth, greeting, selections
 from weightwire.protocol.coordinator_pb2 import Holder
@@ -71,11 +72,11 @@ class PeerSource:
             if len(expected) != len(window.runs):
                 raise LinkError("it sent the wrong number of digests", lasting=True)
             writing()
-            self._transport.receive(channel, data, window)
+            landing = Landing(window, self.digest_kind)
+            self._transport.receive(channel, data, landing)
             if data.lent:
                 channel.send(Request(done=True))
-            window.scatter()
-            wrong = np.flatnonzero(window.digests(self.digest_kind) != expected)
+            wrong = np.flatnonzero(landing.finish() != expected)
             if len(wrong):
                 self._ask(channel, Request(verify=wanted), "intact")  # It withdraws if at fault.
                 raise LinkError(

@@ -1,6 +1,6 @@
 """A checkpoint as a source. Its first reader starts the chain of digests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from weightwire.layout.columns import Ints
 from weightwire.layout.plan import Selection
 from weightwire.memory.buffers import MAX_SLOT_BYTES
 from weightwire.memory.digests import Digests, digest_runs
+from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window, usable_cores
 from weightwire.storage.base import Origin
 from weightwire.transport.channel import LinkError
@@ -31,15 +32,15 @@ class StorageSource:
 
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         writing()
-        self._read(selection, window.runs)
-        window.scatter()
-        return window.digests(self.digest_kind)
+        landing = Landing(window, self.digest_kind)
+        self._read(selection, window.runs, landing)
+        return landing.finish()
 
     def digests(self, selection: Selection) -> Digests:
         lengths = self._checkpoint.lengths(selection)
         scratch = np.empty(lengths.sum(), dtype=np.uint8)
         runs = np.column_stack((scratch.ctypes.data + np.cumsum(lengths) - lengths, lengths))
-        self._read(selection, runs)
+        self._read(selection, runs, [slice(0, len(runs))])
         return digest_runs(self.digest_kind, runs)
 
     def abort(self) -> None:
@@ -48,8 +49,8 @@ class StorageSource:
     def close(self) -> None:
         """Each read opens and closes its own file."""
 
-    def _read(self, selection: Selection, runs: Ints) -> None:
+    def _read(self, selection: Selection, runs: Ints, parts: Iterable[slice]) -> None:
         try:
-            self._checkpoint.read(selection, runs)
+            self._checkpoint.read(selection, runs, parts)
         except Unavailable as error:
             raise LinkError(str(error), lasting=True) from None

@@ -14,6 +14,7 @@ import numpy as np
 
 from weightwire.layout.columns import Ints
 from weightwire.memory.base import Memory
+from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data
@@ -45,8 +46,8 @@ class Transport(ABC):
         """The holder's side: reply with `data`, and with the window's bytes or their place."""
 
     @abstractmethod
-    def receive(self, channel: Channel, data: Data, window: Window) -> None:
-        """The reader's side: fill the window with the bytes that `data` announced."""
+    def receive(self, channel: Channel, data: Data, landing: Landing) -> None:
+        """The reader's side: fill each part of the landing with the bytes that `data` announced."""
 
     def close(self) -> None:  # noqa: B027
         pass

@@ -10,6 +10,7 @@ import socket
 import struct
 
 from weightwire.memory import syscalls
+from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window, usable_cores
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, Reply
@@ -48,12 +49,13 @@ class LocalTransport(Transport):
         data.runs = window.runs.tobytes()
         channel.send(Reply(data=data))
 
-    def receive(self, channel: Channel, data: Data, window: Window) -> None:
+    def receive(self, channel: Channel, data: Data, landing: Landing) -> None:
         peer = channel.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         if not (pid := _CREDENTIALS.unpack(peer)[0]):
             raise LinkError("it is in another pid namespace: share one", lasting=True)
+        ours, theirs = landing.window.runs, remote_runs(data, landing.window)
         try:
-            moved = syscalls.read_process(pid, window.runs, remote_runs(data, window))
+            moved = sum(syscalls.read_process(pid, ours[part], theirs[part]) for part in landing)
         except OSError as error:
             if error.errno in (errno.EPERM, errno.ENOSYS):
                 raise LinkError(
@@ -62,7 +64,7 @@ class LocalTransport(Transport):
                     lasting=True,
                 ) from None
             raise LinkError(f"its memory cannot be read: {error.strerror}") from None
-        if moved != syscalls.total(window.runs):
+        if moved != syscalls.total(ours):
             raise LinkError("part of its memory cannot be read")
 
 

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 
 from weightwire.memory.base import Memory
+from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window, usable_cores
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, NixlAgent, Reply
@@ -52,14 +53,14 @@ class NixlTransport(Transport):
         data.runs, data.devices = window.runs.tobytes(), window.devices.tobytes()
         channel.send(Reply(data=data))
 
-    def receive(self, channel: Channel, data: Data, window: Window) -> None:
+    def receive(self, channel: Channel, data: Data, landing: Landing) -> None:
         if data.HasField("nixl_agent"):
             self._told[channel] = data.nixl_agent
-        runs = remote_runs(data, window)
+        runs = remote_runs(data, landing.window)
         if channel not in self._told or len(data.devices) != 8 * len(runs):
             raise LinkError("it did not say how to reach its memory", lasting=True)
         devices = np.frombuffer(data.devices, dtype=np.int64)
-        self._reading.read(self._told[channel], runs, devices, window, channel.patience)
+        self._reading.read(self._told[channel], runs, devices, landing, channel.patience)
 
     def close(self) -> None:
         self._reading.close()

@@ -19,10 +19,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from weightwire.layout.columns import Ints
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import Buffer
+from weightwire.memory.landing import Landing
 from weightwire.memory.regions import HOST
 from weightwire.memory.window import Window
 from weightwire.protocol.peer_pb2 import NixlAgent
@@ -69,10 +71,11 @@ def _nixl_errors(doing: str, *, lasting: bool) -> Iterator[None]:
         module = bindings()
     except ImportError as error:
         raise LinkError(f"NIXL cannot be loaded: {error}", lasting=True) from None
-    kinds = [getattr(module, name) for name in dir(module) if name.endswith("Error")]
+    # NIXL's errors share no base class.
+    kinds = (RuntimeError, *(kind for name, kind in vars(module).items() if name.endswith("Error")))
     try:
         yield
-    except (RuntimeError, *kinds) as error:
+    except kinds as error:
         raise LinkError(f"NIXL failed to {doing}: {error}", lasting=lasting) from None
 
 
@@ -120,13 +123,14 @@ class Agent:
             return self._description
 
     def read(
-        self, peer: NixlAgent, runs: Ints, devices: Ints, window: Window, patience: float
+        self, peer: NixlAgent, runs: Ints, devices: Ints, landing: Landing, patience: float
     ) -> None:
+        window = landing.window
         try:
             while True:
                 with self._gate.shared():
                     if self._can_read(peer, window):
-                        return self._read(peer.name, runs, devices, window, patience)
+                        return self._read(peer.name, runs, devices, landing, patience)
                 with self._gate.alone():
                     self._register(window.memory, window.buffer)
                     self._meet(peer)
@@ -191,9 +195,8 @@ class Agent:
         for method, spans in changes:
             for device in {span.device for span in spans}:
                 table = np.array(sorted(s for s in spans if s.device == device), dtype=np.int64)
-                table[:, 2] = max(device, 0)
-                descriptors = bindings().nixlRegDList(segment_of(device), table.view(np.uint64))
-                getattr(self._agent, method)(descriptors)
+                described = _descriptors(table[:, :2], table[:, 2])
+                getattr(self._agent, method)(bindings().nixlRegDList(segment_of(device), described))
         self._registered = wanted
 
     def _can_read(self, peer: NixlAgent, window: Window) -> bool:
@@ -216,36 +219,45 @@ class Agent:
         self._peers[peer.name] = peer.generation
         self._doomed = False
 
-    def _read(self, peer: str, runs: Ints, devices: Ints, window: Window, patience: float) -> None:
-        ours = np.column_stack((window.runs, window.devices))
-        theirs = np.column_stack((runs, devices))
+    def _read(
+        self, peer: str, runs: Ints, devices: Ints, landing: Landing, patience: float
+    ) -> None:
+        nixl, here = bindings(), landing.window.devices
+        ours, theirs = _descriptors(landing.window.runs, here), _descriptors(runs, devices)
+        # One request joins one kind of memory here with one kind there.
+        pairs = set(zip(here.tolist(), devices.tolist(), strict=True))
+        groups = [(segment_of(a), segment_of(b), (here == a) & (devices == b)) for a, b in pairs]
         finished = False
         try:
             with _nixl_errors("read", lasting=False):
-                for here, there in set(zip(ours[:, 2].tolist(), devices.tolist(), strict=True)):
-                    which = (ours[:, 2] == here) & (devices == there)
-                    lists = (
-                        bindings().nixlXferDList(segment_of(d), t[which].clip(0).view(np.uint64))
-                        for d, t in ((here, ours), (there, theirs))
-                    )
-                    handle = self._agent.createXferReq(bindings().NIXL_READ, *lists, peer)
-                    try:
-                        self._complete(handle, patience)
-                    finally:
-                        self._agent.releaseXferReq(handle)
+                for part in landing:
+                    for our_kind, their_kind, members in groups:
+                        which = members[part] if len(groups) > 1 else ...
+                        if len(wanted := ours[part][which]):
+                            targets = nixl.nixlXferDList(our_kind, wanted)
+                            sources = nixl.nixlXferDList(their_kind, theirs[part][which])
+                            self._transfer(nixl, targets, sources, peer, patience)
             finished = True
         finally:
             if not finished:
                 self._doomed = True
 
-    def _complete(self, handle: int, patience: float) -> None:
-        began, in_progress = time.monotonic(), bindings().NIXL_IN_PROG
-        status = self._agent.postXferReq(handle)
-        while status == in_progress:
-            if (waited := time.monotonic() - began) > patience:
-                raise LinkError(f"it was silent for {patience:.3g} s")
-            if waited > _SPIN_SECONDS:
-                time.sleep(0.0002)
-            else:
-                os.sched_yield()
-            status = self._agent.getXferStatus(handle)
+    def _transfer(self, nixl: Any, targets: Any, sources: Any, peer: str, patience: float) -> None:
+        handle = self._agent.createXferReq(nixl.NIXL_READ, targets, sources, peer)
+        try:
+            began, status = time.monotonic(), self._agent.postXferReq(handle)
+            while status == nixl.NIXL_IN_PROG:
+                if (waited := time.monotonic() - began) > patience:
+                    raise LinkError(f"it was silent for {patience:.3g} s")
+                if waited > _SPIN_SECONDS:
+                    time.sleep(0.0002)
+                else:
+                    os.sched_yield()
+                status = self._agent.getXferStatus(handle)
+        finally:
+            self._agent.releaseXferReq(handle)
+
+
+def _descriptors(runs: Ints, devices: Ints) -> NDArray[np.uint64]:
+    """(address, length, device), as NIXL wants them. It calls the host device 0."""
+    return np.column_stack((runs, np.maximum(devices, 0))).view(np.uint64)

@@ -3,6 +3,7 @@
 import socket
 
 from weightwire.addresses import parse_address
+from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, Reply
@@ -27,8 +28,9 @@ class TcpTransport(Transport):
     def send(self, channel: Channel, data: Data, window: Window) -> None:
         channel.send(Reply(data=data), window.runs)
 
-    def receive(self, channel: Channel, data: Data, window: Window) -> None:
-        channel.receive_into(window.runs)
+    def receive(self, channel: Channel, data: Data, landing: Landing) -> None:
+        for part in landing:
+            channel.receive_into(landing.window.runs[part])
 
 
 def dial_tcp(holder: Holder, patience: float) -> Channel:
