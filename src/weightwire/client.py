@@ -4,6 +4,7 @@ import atexit
 import os
 import time
 from collections.abc import Mapping
+from multiprocessing.util import Finalize
 from typing import Any, Self
 
 from weightwire import storage
@@ -37,7 +38,9 @@ class Client:
         self._settings = settings
         self._own_node = Node(settings)
         self._pid = os.getpid()
-        atexit.register(self._close_at_exit)
+        atexit.register(self._withdraw_at_exit)
+        # A child that `multiprocessing` forked runs these, and no `atexit` handlers.
+        self._finalizer = Finalize(None, self._withdraw_at_exit, exitpriority=0)
 
     def publish(
         self,
@@ -127,7 +130,8 @@ class Client:
     def close(self) -> None:
         """Release every holding, waiting up to the `timeout` setting for their readers."""
         if os.getpid() == self._pid:
-            atexit.unregister(self._close_at_exit)
+            atexit.unregister(self._withdraw_at_exit)
+            self._finalizer.cancel()
             self._own_node.close(self._settings.timeout)
 
     def __enter__(self) -> Self:
@@ -146,6 +150,7 @@ class Client:
     def _seconds(self, timeout: float | None) -> float:
         return timeout_argument(timeout, self._settings)
 
-    def _close_at_exit(self) -> None:
+    def _withdraw_at_exit(self) -> None:
+        """Not a full `close`, which would wake waiting daemon threads with an error."""
         if os.getpid() == self._pid:
-            self._own_node.close(self._settings.stall_timeout)
+            self._own_node.stop_serving(self._settings.stall_timeout)

@@ -164,3 +164,12 @@ def test_with_no_coordinator_the_error_says_how_to_get_one(connect, address):
 def test_two_coordinators_cannot_share_a_port(server):
     with pytest.raises(ww.InvalidInput, match="in use"):
         ww.serve(server)
+
+
+def test_waiting_after_a_forgotten_version_never_goes_back(connect):
+    with ww.serve(lease=0.2) as coordinator, ww.connect(coordinator.address) as trainer:
+        trainer.publish("m", "base", weights(0))
+        trainer.publish("m", "step", weights(1)).release()
+        eventually(lambda: listed(trainer) == [("base", 1)])
+        with pytest.raises(ww.Unavailable):
+            connect(coordinator.address).wait("m", after="step", timeout=0)

@@ -159,6 +159,8 @@ FIRST = "model-00001-of-00002.safetensors"
             lambda f: ((f / INDEX).unlink(), shutil.copy(f / FIRST, f / "old.safetensors")),
             "Several files",
         ),
+        (lambda f: (f / INDEX).write_text('{"weight_map": {}}'), "lists no tensor"),
+        (lambda f: (f / INDEX).write_text("version https://git-lfs.github.com"), "git lfs pull"),
         (lambda f: (f / INDEX).write_text("{"), "not JSON with a weight_map"),
         (lambda f: (f / INDEX).write_text('{"weight_map": {"a": "../x"}}'), "points outside"),
         (lambda f: [file.unlink() for file in f.iterdir()], "no safetensors file"),
@@ -229,3 +231,28 @@ def test_with_no_coordinator_load_warns_and_is_listed_once_there_is_one(connect,
     with ww.serve(address):
         eventually(lambda: [info.holders for info in client.versions(holding.model)] == [1])
         client.close()
+
+
+def test_a_file_uri_never_falls_back_to_the_working_directory(connect, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_checkpoint(tmp_path, SMALL))
+    other = write_checkpoint(tmp_path / "a#b?c", {"other": torch.ones(1)})
+    for uri in ("file://a#b?c", f"file://localhost{other}"):
+        assert list(connect().load(uri).tensors) == ["other"]
+    with pytest.raises(ww.NotFound):
+        connect().load("file://absent")
+
+
+def test_the_index_that_is_named_is_the_one_that_counts(connect, tmp_path):
+    write_checkpoint(tmp_path, SMALL, 2)
+    save_file({"half": torch.ones(1)}, tmp_path / "model.fp16.safetensors")
+    index = tmp_path / "model.safetensors.index.fp16.json"
+    index.write_text('{"weight_map": {"half": "model.fp16.safetensors"}}')
+    assert list(connect().load(index).tensors) == ["half"]
+    assert_same_bytes(connect().load(tmp_path).tensors, SMALL)
+
+
+def test_files_that_another_loader_might_read_are_not_ignored_silently(connect, tmp_path, caplog):
+    write_checkpoint(write_checkpoint(tmp_path, SMALL, 2), SMALL)
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"w0": FIRST}}))
+    connect().load(tmp_path)
+    assert "Ignoring 'model.safetensors', 'model-00002-of-00002.safetensors'" in caplog.text

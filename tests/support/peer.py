@@ -37,8 +37,8 @@ class Peer:
     def resolve(self, uri, **options):
         return dataclasses.asdict(self.client.resolve(uri, **options))
 
-    def release(self):
-        self.holding.release()
+    def release(self, **options):
+        self.holding.release(**options)
         del self.holding
 
     def address(self):
@@ -48,7 +48,7 @@ class Peer:
         return self.holding._offer.admitting
 
     def readers(self):
-        return len(set(self.holding._offer._pulls.values()))
+        return len({pull.pull_id for pull in self.holding._offer._pulls.copy().values()})
 
     def pull_while_pausing(self, model, version, pid):
         """Pause the holder between its reply and our first read. Returns the error."""
@@ -68,6 +68,19 @@ class Peer:
             self.client.pull(model, version, self.into)
         except ww.TransferFailed as error:
             return str(error)
+
+    def pull_after_pausing_itself(self, model, version):
+        """Pause between the holder's reply and our first read."""
+        nixl, paused = self.client._node.transports["nixl"], []
+        self.client.pull(model, version, serve=False)
+
+        def pause_then_receive(*arguments, receive=nixl.receive):
+            if not paused:
+                paused.append(os.kill(os.getpid(), signal.SIGSTOP))
+            receive(*arguments)
+
+        nixl.receive, nixl.lanes = pause_then_receive, lambda: 1
+        self.client.pull(model, version, timeout=2)
 
     def destination_is_untouched(self):
         from tests.support import layouts
@@ -112,7 +125,7 @@ class Peer:
                 os.write(writing, f"{error} {sockets}".encode())
             self.holding.release()
             self.client.close()
-            self.client._close_at_exit()
+            self.client._withdraw_at_exit()
             os._exit(0)
         os.close(writing)
         os.waitpid(pid, 0)

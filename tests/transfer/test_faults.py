@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -182,3 +183,51 @@ def test_a_freed_storage_withdraws_its_holder_and_kills_nobody(connect, model):
     with pytest.raises(ww.TransferFailed, match="storage was freed") as caught:
         connect().pull(model, "1")
     assert not caught.value.dirty
+
+
+@pytest.mark.parametrize("transport", ["tcp", "local"])
+def test_a_holder_of_freed_contiguous_memory_withdraws_too(connect, model, transport):
+    tensor, client = torch.ones(20_000_000), connect(transport=transport, timeout=300)
+    client.publish(model, "1", {"w": tensor})
+    into = {"w": torch.empty_like(tensor)}
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(ww.TransferFailed, match="storage was freed"):
+        client.pull(model, "1", into)
+    eventually(lambda: client.versions(model)[0].holders == 0)
+
+
+def test_blocks_that_a_failed_slice_overwrote_are_fetched_again(connect, model):
+    whole = layouts.noise((4000, 500), torch.int32)
+    halves = [ww.Shard(whole[:, at : at + 250].clone(), (0, at), whole.shape) for at in (0, 250)]
+    client, into = connect(buffer_bytes="2MiB"), torch.zeros_like(whole)
+    with connect().publish(model, "1", {"w": whole.clone()}):
+        client.pull(model, "1", {"w": into})
+        spare = connect().pull(model, "1", {"w": torch.empty_like(whole)}, serve=False).tensors
+        sliced = connect()
+        sliced.pull(model, "1", {"w": halves})
+    into[-1, -1] ^= 1  # So that all but the last block count as done.
+    local = sliced._node.transports["local"]
+
+    def send_wrong_bytes(channel, data, window, send=local.send):
+        window.runs = np.add(window.runs, (4, 0))
+        send(channel, data, window)
+        connect().publish(model, "1", spare)
+
+    local.send = send_wrong_bytes
+    sliced._node.transports["tcp"].send = lambda channel, *rest: channel.abort()
+    report = client.pull(model, "1", {"w": into}).report
+    assert "failed their check" in report.fallbacks[0]
+    assert torch.equal(into, whole)
+
+
+def test_a_reader_that_was_cut_off_cannot_crash_its_holder(spawn, server, model):
+    """Over UCX's TCP the holder's own thread does the read, from memory that may have gone."""
+    holder, reader = (spawn(server, env={"UCX_TLS": "tcp"}, transport="nixl") for _ in range(2))
+    holder.call("publish", model, "plain", count=1, size=10_000_000)
+    reader.begin("pull_after_pausing_itself", model, "1")
+    os.waitid(os.P_PID, reader.process.pid, os.WSTOPPED | os.WNOWAIT)
+    holder.call("release", timeout=0)
+    reader.process.send_signal(signal.SIGCONT)
+    with pytest.raises(ww.TransferFailed):
+        reader.result()
+    assert holder.call("address")

@@ -2,9 +2,13 @@
 
 import gc
 import os
+import subprocess
+import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ import torch
 import weightwire as ww
 from tests.support import layouts
 from tests.support.devices import DEVICES, passing_tensors_on, torch_device
+from tests.support.files import write_checkpoint
 from tests.support.layouts import assert_same_bytes, blank_like
 from tests.support.waiting import after_first_piece, eventually
 
@@ -195,3 +200,42 @@ def test_many_updates_leave_descriptors_and_threads_flat(connect, model, transpo
     assert torch.equal(into["w"], torch.full((2_000_000,), 45.0))
     eventually(lambda: all(now <= then for now, then in zip(in_use(), before, strict=True)))
     assert len(worker._node._offers) == 1
+
+
+def test_heartbeats_keep_no_released_tensor_alive(connect):
+    with ww.serve(lease=0.4) as coordinator, ww.connect(coordinator.address) as client:
+        tensors = layouts.plain(count=1)
+        storage = weakref.ref(tensors["w0"].untyped_storage())
+        with client.publish("m", "1", tensors):
+            time.sleep(1.5)
+        del tensors
+        eventually(lambda: storage() is None)
+
+
+def test_a_child_of_multiprocessing_withdraws_and_a_thread_may_outlive_main(
+    server, connect, tmp_path
+):
+    script = f"""
+import multiprocessing, threading, weightwire as ww
+def load():
+    print(ww.connect({server!r}).load({str(tmp_path)!r}).report.sources[0].transport, flush=True)
+child = multiprocessing.get_context("fork").Process(target=load)
+child.start()
+child.join()
+print(ww.connect({server!r}).versions({str(tmp_path)!r})[0].holders)
+threading.Thread(target=lambda: (threading.main_thread().join(), load())).start()
+"""
+    write_checkpoint(tmp_path, layouts.plain())
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.stdout.split(), result.stderr) == (["storage", "0", "storage"], "")
+
+
+@pytest.mark.parametrize("differ", [False, True])
+def test_a_tie_here_compares_tensors_that_are_cut_differently(connect, model, differ):
+    a, b = layouts.noise((6, 4)), layouts.noise((6, 4), seed=differ * 1)
+    cut = [ww.Shard(b[:2], (0, 0), (6, 4)), ww.Shard(b[2:], (2, 0), (6, 4))]
+    connect().publish(model, "1", {"a": a, "b": cut})
+    into = dict.fromkeys("ab", torch.zeros(6, 4))
+    with pytest.raises(ww.LayoutMismatch) if differ else nullcontext():
+        connect().pull(model, "1", into)
+    assert layouts.raw(into["b"]) == layouts.raw(torch.zeros(6, 4) if differ else a)

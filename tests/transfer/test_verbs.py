@@ -205,3 +205,21 @@ def test_closing_a_client_ends_its_waits_and_refuses_later_calls(connect, model)
             waiting.result(10)
     with pytest.raises(ww.InvalidInput, match="closed"):
         client.publish(model, "1", weights())
+
+
+def test_a_waiting_pull_takes_the_version_of_a_restarted_publisher(connect, model):
+    connect().publish(model, "1", weights(1)).release()
+    with ThreadPoolExecutor() as pool:
+        pulling = pool.submit(connect().pull, model, "1")
+        time.sleep(0.3)
+        connect().publish(model, "1", weights(2))
+        assert_same_bytes(pulling.result(10).tensors, weights(2))
+
+
+def test_waiting_after_a_version_that_is_yet_to_come_does_not_return_it(connect, model):
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(connect().wait, model, after="1")
+        for version in "12":
+            time.sleep(0.3)
+            connect().publish(model, version, weights())
+        assert waiting.result(10) == "2"

@@ -1,5 +1,6 @@
 """The `weightwire` command. Commands import what they need when they run, so `--help` is quick."""
 
+import io
 import logging
 import os
 import signal
@@ -10,15 +11,23 @@ from weightwire.telemetry import printable
 
 
 def main() -> None:
-    from weightwire.cli.app import app
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
-    logging.getLogger("weightwire").addHandler(handler)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     try:
+        _prepare_output()
+        from weightwire.cli.app import app
+
         app(prog_name="weightwire")
-    except WeightwireError as error:
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (WeightwireError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}.")
+
+
+def _prepare_output() -> None:
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115  It may have been closed.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("weightwire").addHandler(logging.StreamHandler())
+    logging.getLogger("weightwire.transfer.presence").setLevel(logging.INFO)  # A seed's retirement.

@@ -11,6 +11,7 @@ app = typer.Typer(
     "Every setting is also a WEIGHTWIRE_* variable, and the token is only that: WEIGHTWIRE_TOKEN.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,  # They can print local variables, the token among them.
 )
 

@@ -25,7 +25,7 @@ _Tell = Callable[[str], None]
 
 def run_demo(as_json: bool) -> None:
     tell = note if as_json else say
-    with serve() as coordinator, tempfile.TemporaryDirectory() as scratch:
+    with serve(store="sqlite://") as coordinator, tempfile.TemporaryDirectory() as scratch:
         tell(f"Started a coordinator on {coordinator.address}.")
         can_run = all(map(importlib.util.find_spec, ("torch", "transformers")))
         story = _move_and_run if can_run else _move_only

@@ -26,7 +26,7 @@ from weightwire.protocol.names import MAX_METADATA_BYTES, check_text, checked_na
 
 _GRACE_LEASES = 15
 _HEARTBEATS_PER_LEASE = 4
-_HISTORY_SECONDS = 30 * 86400.0  # How long tombstones and clocks last.
+_HISTORY_SECONDS = 30 * 86400.0  # How long tombstones, stamps and clocks last.
 _REMEMBERED_REQUESTS = 16
 _T = TypeVar("_T")
 
@@ -67,6 +67,10 @@ class Directory:
             if outcome != pb.AnnounceReply.ACCEPTED:
                 self._store.swap(holder_key, None, None)
                 break
+            if record is not current and not name.variant:
+                # Outlives the record, for those who ask what comes after a version that has gone.
+                stamp_key = _key("stamps", name.model, name.version)
+                self._store.swap(stamp_key, None, b"%d" % record.stamp, _HISTORY_SECONDS)
             if request.HasField("holder"):
                 request.holder.stamp = record.stamp
                 self._store.swap(holder_key, None, request.holder.SerializeToString(), self._lease)
@@ -103,10 +107,8 @@ class Directory:
             tombstone = pb.Tombstone.FromString(entry.value if entry else b"")
             if request.request_id in tombstone.request_ids:
                 break
-            record = self._record(name)
             tombstone = pb.Tombstone(
                 stamp=self._tick(name.model),
-                version_stamp=record.stamp if record else tombstone.version_stamp,
                 request_ids=[*tombstone.request_ids, request.request_id][-_REMEMBERED_REQUESTS:],
             )
             revision = entry.revision if entry else ABSENT
@@ -136,13 +138,16 @@ class Directory:
         )
 
     def next(self, request: pb.NextRequest) -> pb.NextReply:
-        model, after = check_text("model", request.model), request.after_stamp
-        if request.after and not after:
-            record = self._record(pb.Name(model=model, version=request.after))
-            after = record.stamp if record else self._tombstone(model, request.after).version_stamp
+        model = check_text("model", request.model)
 
         def look() -> pb.NextReply:
-            later = [r for r in self._records(model) if not r.name.variant and r.stamp > after]
+            records = [record for record in self._records(model) if not record.name.variant]
+            after = request.after_stamp
+            if not after and request.after:
+                live = (record.stamp for record in records if record.name.version == request.after)
+                entry = self._store.get(_key("stamps", model, request.after))
+                after = next(live, int(entry.value) if entry else 0)
+            later = [record for record in records if record.stamp > after]
             return pb.NextReply(record=later[-1] if later else None, after_stamp=after)
 
         prefixes = (_key("records", model),)

@@ -176,5 +176,8 @@ class Manifest:
             raise InvalidInput("The manifest is not readable: its shards contradict each other")
         # Floats, because the integer product may overflow.
         held = (self.shape.astype(float).prod(axis=1) * self.itemsize)[self.leads].sum()
-        if max(held, self.global_shape.astype(float).prod(axis=1).max(initial=0)) > MAX_BYTES:
+        if (
+            max(held, self.global_shape.clip(1).astype(float).prod(axis=1).max(initial=0))
+            > MAX_BYTES
+        ):
             raise InvalidInput("A process can hold 16 TiB of tensors, and these are larger")

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from weightwire.layout.columns import Ints
 from weightwire.layout.manifest import Manifest
@@ -32,6 +33,12 @@ class Placement:
 
     manifest: Manifest
     regions: Regions
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for the same names in the same places."""
+        where = (self.regions.address, self.regions.strides, self.regions.device)
+        return xxhash.xxh3_128_digest(self.manifest.digest + np.column_stack(where).tobytes())
 
     @cached_property
     def runs(self) -> Ints:
@@ -82,15 +89,6 @@ class Memory:
 
     def overlaps(self, other: "Memory") -> bool:
         return self.placement.footprint.touches(other.placement.footprint)
-
-    def same_as(self, other: "Memory") -> bool:
-        """Whether both are the same names in the same places."""
-        ours, theirs = self.placement.regions, other.placement.regions
-        return (
-            self.manifest == other.manifest
-            and np.array_equal(ours.address, theirs.address)
-            and np.array_equal(ours.strides, theirs.strides)
-        )
 
     def still_allocated(self, rows: Ints) -> bool:
         """False once a storage was resized, which frees memory however many references it has."""

@@ -1,12 +1,13 @@
 """Device memory, through torch.
 
-Only `_stream`, `wait_for_callers` and `allocate_pinned` know of CUDA. The rest works on any torch
+Only the streams, `wait_for_callers` and `allocate_pinned` know of CUDA. The rest works on any torch
 device, which is how the tests run it on a CPU.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from weightwire.memory.digests import Digests, sum64_weights
 from weightwire.memory.host import array_at
 from weightwire.memory.regions import View
 
+_STREAMS = 4
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -28,8 +30,16 @@ def wait_for_callers(storages: Iterable[Any]) -> None:
 
 def allocate_pinned(nbytes: int) -> tuple[int, object]:
     """The address of host memory that devices copy to and from at full speed, and its owner."""
-    tensor = torch.empty(nbytes, dtype=torch.uint8, pin_memory=torch.cuda.is_available())
+    tensor = torch.empty(
+        nbytes, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_available()
+    )
     return tensor.data_ptr(), tensor.untyped_storage()
+
+
+@cache
+def _streams(device: torch.device) -> Iterator[Any]:
+    """Only a few, because the allocator keeps freed scratch memory for each stream."""
+    return cycle([torch.cuda.Stream(device) for _ in range(_STREAMS)])  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -38,9 +48,10 @@ def _stream(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    stream = next(_streams(device))
     try:
-        with torch.cuda.stream(stream):
+        # A new thread starts on device 0, and going back to its stream would make a context there.
+        with torch.cuda.device(device), torch.cuda.stream(stream):
             yield
     finally:
         stream.synchronize()

@@ -5,9 +5,7 @@ strided block, or one on a device that the transport cannot reach, has its run i
 `gather` fills the buffer from the tensors, and `scatter` empties it into them.
 """
 
-import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +18,7 @@ from weightwire.memory.base import Extents, Memory
 from weightwire.memory.buffers import Buffer, BufferPool
 from weightwire.memory.digests import SUM64, Digests, digest_runs
 from weightwire.memory.host import array_at
+from weightwire.memory.lanes import run_lanes, usable_cores
 from weightwire.memory.regions import HOST, View
 
 _NONE = np.empty(0, dtype=np.int64)
@@ -148,18 +147,13 @@ def digest_blocks(
     lengths = memory.manifest.blocks.length
     numbers = np.arange(len(lengths), dtype=np.int64) if blocks is None else blocks
 
-    def digest(batch: slice) -> Digests:
+    digests = np.empty(len(numbers), dtype=np.uint64)
+
+    def digest(batch: slice) -> None:
         with open_window(memory, numbers[batch], pool, reach_devices=kind == SUM64) as window:
             window.gather()
-            return window.digests(kind)
+            digests[batch] = window.digests(kind)
 
-    work = list(batches(lengths[numbers], pool.slot_bytes))
-    threads = min(len(work), pool.slots, usable_cores(), _MAX_DIGEST_THREADS)
-    if threads <= 1:
-        return np.concatenate([np.empty(0, dtype=np.uint64), *map(digest, work)])
-    with ThreadPoolExecutor(threads, "weightwire-digest") as executor:
-        return np.concatenate(list(executor.map(digest, work)))
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    lanes = min(pool.slots, usable_cores(), _MAX_DIGEST_THREADS)
+    run_lanes(batches(lengths[numbers], pool.slot_bytes), digest, lanes)
+    return digests

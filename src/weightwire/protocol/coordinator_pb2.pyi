@@ -187,11 +187,9 @@ class ListReply(_message.Message):
     def __init__(self, versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ...) -> None: ...
 
 class Tombstone(_message.Message):
-    __slots__ = ("stamp", "version_stamp", "request_ids")
+    __slots__ = ("stamp", "request_ids")
     STAMP_FIELD_NUMBER: _ClassVar[int]
-    VERSION_STAMP_FIELD_NUMBER: _ClassVar[int]
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     stamp: int
-    version_stamp: int
     request_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, stamp: _Optional[int] = ..., version_stamp: _Optional[int] = ..., request_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, stamp: _Optional[int] = ..., request_ids: _Optional[_Iterable[str]] = ...) -> None: ...

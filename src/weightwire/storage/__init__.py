@@ -3,21 +3,21 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from weightwire.errors import InvalidInput, NotFound
 from weightwire.storage.base import Origin
 from weightwire.storage.folder import FolderOrigin
 from weightwire.storage.hub import HubOrigin
 
-_REPOSITORY = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_REPOSITORY = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?:@.+|/)?", re.ASCII)
 _FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".gguf", ".json")
 
 
 def pin(uri: object, revision: object, patience: float) -> Origin:
     """Resolve a name that may move, such as a branch or a path, to a version that cannot."""
     text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
-    if not isinstance(text, str) or not text or "\0" in text:
+    if not isinstance(text, str) or text in ("", "file://") or "\0" in text:
         raise InvalidInput(f"Expected a folder, a safetensors file or a Hub model, not {uri!r}")
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InvalidInput(f"The revision must be a string that is not empty, not {revision!r}")
@@ -33,11 +33,13 @@ def pin(uri: object, revision: object, patience: float) -> Origin:
             f"{text!r} cannot be read: give a folder, a safetensors file, or a Hub model as "
             "ORG/NAME or hf://ORG/NAME"
         )
-    path = Path(os.path.expanduser(unquote(urlsplit(text).path) if separator else text))
+    path = Path(
+        os.path.expanduser(unquote(re.sub(r"^localhost(?=/)", "", rest)) if separator else text)
+    )
     if os.path.lexists(path):
         return FolderOrigin(path, revision)
     if isinstance(uri, str) and _REPOSITORY.fullmatch(text) and not text.endswith(_FILE_ENDINGS):
-        return HubOrigin(text, revision or "main", patience)
+        return pin(f"hf://{text}", revision, patience)
     raise NotFound(f"There is no file or folder {text!r}: check the path")
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from weightwire.errors import InvalidInput, NotFound
 from weightwire.layout.manifest import Manifest
 from weightwire.storage.checkpoint import Checkpoint
-from weightwire.storage.listing import Listing, choose_files
+from weightwire.storage.listing import INDEX, Listing, choose_files
 
 
 class FolderOrigin:
     def __init__(self, path: Path, revision: str | None) -> None:
-        if path.name.endswith(".safetensors.index.json"):
+        if path.name == INDEX:
             path = path.parent
         if os.path.isdir(path):
             path = path.resolve()
@@ -20,13 +20,18 @@ class FolderOrigin:
         else:
             # The file itself is not resolved: in a Hub cache it links to a blob with no name.
             path = Path(os.path.realpath(path.parent), path.name)
-            self._checkpoint = Checkpoint(path.parent, Listing(repr(str(path)), [path.name], {}))
+            if path.suffix == ".json":
+                self._checkpoint = open_folder(path.parent, index=path.name)
+            else:
+                self._checkpoint = Checkpoint(
+                    path.parent, Listing(repr(str(path)), [path.name], {})
+                )
         self.model = str(path)
         self.version = self._checkpoint.fingerprint()
         if revision not in (None, self.version):
             raise NotFound(
                 f"{self.model!r} is at revision {self.version!r}, not {revision!r}: "
-                "its files have changed, so resolve it again"
+                "a folder has no branches, and a new revision whenever its files have changed"
             )
 
     def catalog(self) -> Manifest:
@@ -36,10 +41,10 @@ class FolderOrigin:
         return self._checkpoint
 
 
-def open_folder(folder: Path) -> Checkpoint:
+def open_folder(folder: Path, index: str | None = None) -> Checkpoint:
     try:
         listing = choose_files(
-            repr(str(folder)), _Contents(folder), lambda name: (folder / name).read_bytes()
+            repr(str(folder)), _Contents(folder), lambda name: (folder / name).read_bytes(), index
         )
     except OSError as error:
         raise InvalidInput(f"{error.filename!r} cannot be read: {error.strerror}") from None

@@ -32,6 +32,7 @@ class HubOrigin:
 
         self.model = repository
         self._api = hub.HfApi()
+        self._offline = hub.constants.HF_HUB_OFFLINE
         self._revision = revision
         self._request_seconds = min(max(patience, 1.0), _REQUEST_SECONDS)
         self._files: set[str] | None = None
@@ -78,10 +79,13 @@ class HubOrigin:
             try:
                 commit = (self._cache / "refs" / self._revision).read_text().strip()
             except (OSError, ValueError):
-                raise error from None
+                raise Unavailable(
+                    f"{error}; to read it from a peer, give its commit as the revision"
+                ) from None
             if not _COMMIT.fullmatch(commit):
                 raise
-            log.warning("%s. Using the cached commit %s.", error, commit)
+            if not self._offline:
+                log.warning("Cannot reach the Hub: using the cached commit of %r.", self.model)
             return commit
 
     def _remember_branch(self) -> None:

@@ -15,7 +15,7 @@ from weightwire.layout.dtypes import DTYPES
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _CODES = {dtype.safetensors: code for code, dtype in enumerate(DTYPES) if dtype.safetensors}
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _ZIP, _PICKLE, _GGUF = b"PK\x03\x04", b"\x80\x02", b"GGUF"
 
 
@@ -130,7 +130,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _refuse_other_formats(shown: str, opening: bytes, length: int) -> None:
-    if _LFS_POINTER in opening:
+    if LFS_POINTER in opening:
         raise InvalidInput(f"{shown} is a Git LFS pointer, not the weights: run `git lfs pull`")
     if len(opening) <= 8:
         raise InvalidInput(f"{shown} is truncated, at {len(opening)} bytes: download it again")

@@ -5,18 +5,19 @@ before `run` raises, and only then can another source be given what is still mis
 """
 
 import threading
-from collections import Counter, deque
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections import Counter
+from functools import partial
 
 import numpy as np
 
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.catalog import Needs
-from weightwire.layout.columns import Ints
+from weightwire.layout.columns import Ints, ints
 from weightwire.layout.plan import Piece, Plan, Slices, plan_for
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import BufferPool
 from weightwire.memory.digests import Digests
+from weightwire.memory.lanes import run_lanes
 from weightwire.memory.window import digest_blocks, open_window
 from weightwire.telemetry import progress_listener
 from weightwire.transfer.source import Source
@@ -72,27 +73,15 @@ class Fill:
     def run(self, source: Source, plan: Plan) -> None:
         """Fetch whatever is missing that this source has."""
         share = max(self.missing_bytes // (source.lanes * _PIECES_PER_LANE), _MIN_PIECE_BYTES)
-        queue = deque(
-            plan.pieces(self._missing, min(share, source.max_piece_bytes, self._pool.slot_bytes))
+        pieces = plan.pieces(
+            self._missing, min(share, source.max_piece_bytes, self._pool.slot_bytes)
         )
-        self._slices_left = Counter(
-            row
-            for piece in queue
-            if isinstance(piece.wanted, Slices)
-            for row in piece.wanted.row.tolist()
-        )
-        lanes = min(source.lanes, len(queue))
-        if lanes <= 1:
-            return self._lane(source, queue)
-        with ThreadPoolExecutor(lanes, "weightwire-lane") as executor:
-            try:
-                futures = [executor.submit(self._lane, source, queue) for _ in range(lanes)]
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    future.result()
-            except BaseException:  # Ctrl-C too: nothing may write once the caller has control.
-                queue.clear()
-                source.abort()
-                raise
+        sliced = (piece.wanted.row for piece in pieces if isinstance(piece.wanted, Slices))
+        self._slices_left = Counter(row for rows in sliced for row in rows.tolist())
+        # Slices rewrite their whole shard, so what an earlier source left of it counts no more.
+        rewritten = self._blocks.of(ints(list(self._slices_left)))
+        self._missing[rewritten], self._digested[rewritten] = True, False
+        run_lanes(pieces, partial(self._fetch, source), source.lanes, source.abort)
 
     def copy_ties(self) -> None:
         for origin, row in self.needs.copies:
@@ -107,24 +96,19 @@ class Fill:
         self._digests[rest] = digest_blocks(self.memory, kind, self._pool, rest)
         return self._digests
 
-    def _lane(self, source: Source, queue: deque[Piece]) -> None:
-        while True:
-            try:
-                piece = queue.popleft()
-            except IndexError:
-                return
-            reach = source.reaches_devices
-            with open_window(self.memory, piece.wanted, self._pool, reach_devices=reach) as window:
-                digests = source.read(piece.held, window, self.mark_dirty)
-            with self._lock:
-                self._count(source, piece, digests)
+    def _fetch(self, source: Source, piece: Piece) -> None:
+        reach = source.reaches_devices
+        with open_window(self.memory, piece.wanted, self._pool, reach_devices=reach) as window:
+            digests = source.read(piece.held, window, self.mark_dirty)
+        with self._lock:
+            self._count(source, piece, digests)
 
     def _count(self, source: Source, piece: Piece, digests: Digests) -> None:
         self.received[source.address, source.transport] += piece.nbytes
         if isinstance(piece.wanted, Slices):
             rows = piece.wanted.row.tolist()
             self._slices_left.subtract(rows)
-            self.leave_out(np.array([r for r in set(rows) if not self._slices_left[r]], np.int64))
+            self.leave_out(ints([row for row in set(rows) if not self._slices_left[row]]))
         else:
             self._missing[piece.wanted] = False
             if source.digest_kind == self.memory.placement.digest_kind:

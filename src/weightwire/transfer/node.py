@@ -82,18 +82,29 @@ class Node:
 
     def release(self, offers: Sequence[Offer], timeout: float) -> None:
         offers = [offer for offer in offers if offer.id in self._offers]
-        if not offers or self._serving is None:
+        if not offers or (serving := self._serving) is None:
             return
         try:
-            self._serving[1].withdraw(offers, timeout)
+            serving[1].withdraw(offers, timeout)
             deadline = time.monotonic() + timeout
             for offer in offers:
-                offer.drain(deadline - time.monotonic())
+                offer.wait_for_pulls(deadline - time.monotonic())
         finally:
             for offer in offers:
-                offer.drain(0)
+                for name in offer.cut_off() & set(offer.transports):
+                    self.transports[name].revoke()
                 self._offers.pop(offer.id, None)
                 claims.remove(offer)
+
+    def stop_serving(self, timeout: float) -> None:
+        try:
+            self.release(list(self._offers.values()), timeout)
+        finally:
+            with self._lock:
+                serving, self._serving = self._serving, None
+            if serving is not None:
+                serving[1].stop()
+                serving[0].close()
 
     def close(self, timeout: float) -> None:
         with self._lock:
@@ -101,11 +112,8 @@ class Node:
                 return
             self.closed = True
         try:
-            self.release(list(self._offers.values()), timeout)
+            self.stop_serving(timeout)
         finally:
-            if self._serving is not None:
-                self._serving[1].stop()
-                self._serving[0].close()
             self.directory.close()
             for transport in self.transports.values():
                 transport.close()
@@ -131,8 +139,8 @@ class Node:
                 self._stamps[record.name.model, record.name.version] = record.stamp
 
     def _spoil(self, offer: Offer) -> None:
-        assert self._serving is not None
-        self._serving[1].withdraw([offer], self.settings.stall_timeout)
+        if (serving := self._serving) is not None:
+            serving[1].withdraw([offer], self.settings.stall_timeout)
 
     def _transports_for(self, memory: Memory) -> tuple[str, ...]:
         setting, offered = self.settings.transport, []

@@ -8,6 +8,7 @@ from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import Digests
 from weightwire.protocol.coordinator_pb2 import Claim, Record
+from weightwire.protocol.peer_pb2 import Open
 from weightwire.transport.channel import Channel
 
 
@@ -20,32 +21,37 @@ class Offer:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     transports: tuple[str, ...] = ()
     admitting: bool = True
-    _pulls: dict[Channel, bytes] = field(default_factory=dict)
+    spoiled: str = ""  # What was found to have happened to its bytes.
+    _pulls: dict[Channel, Open] = field(default_factory=dict)
     _changed: threading.Condition = field(default_factory=threading.Condition)
 
     @property
     def claim(self) -> Claim:
         return Claim(name=self.record.name, holder_id=self.id, stamp=self.record.stamp)
 
-    def admit(self, channel: Channel, pull_id: bytes) -> bool:
+    def admit(self, channel: Channel, request: Open) -> bool:
         """A pull that is under way may add channels even after the doors have closed."""
         with self._changed:
-            if admitted := self.admitting or pull_id in self._pulls.values():
-                self._pulls[channel] = pull_id
+            known = (pull.pull_id for pull in self._pulls.values())
+            if admitted := self.admitting or request.pull_id in known:
+                self._pulls[channel] = request
             return admitted
 
     def leave(self, channel: Channel) -> None:
         with self._changed:
-            del self._pulls[channel]
+            self._pulls.pop(channel, None)
             self._changed.notify_all()
 
-    def drain(self, timeout: float) -> None:
-        """Wait for the pulls under way, and cut off those that outlast `timeout`."""
+    def wait_for_pulls(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._pulls, timeout)
+
+    def cut_off(self) -> set[str]:
+        """End the pulls that remain, and return the transports that they were using."""
         with self._changed:
             self.admitting = False
-            try:
-                self._changed.wait_for(lambda: not self._pulls, timeout)
-            finally:
-                for channel in self._pulls:
-                    channel.abort()
-                    self._pulls[channel] = b"cut off"
+            remaining, self._pulls = self._pulls, {}
+            for channel in remaining:
+                channel.abort()
+            self._changed.notify_all()
+        return {pull.transport for pull in remaining.values()}

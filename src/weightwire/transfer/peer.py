@@ -19,7 +19,7 @@ from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, Open, Opened, Refusal, Reply, Request
 from weightwire.telemetry import printable
 from weightwire.transfer.node import Node
-from weightwire.transport.base import Transport
+from weightwire.transport.base import Transport, Unreadable
 from weightwire.transport.channel import Channel, LinkError
 
 
@@ -73,7 +73,11 @@ class PeerSource:
                 raise LinkError("it sent the wrong number of digests", lasting=True)
             writing()
             landing = Landing(window, self.digest_kind)
-            self._transport.receive(channel, data, landing)
+            try:
+                self._transport.receive(channel, data, landing)
+            except Unreadable:
+                self._ask(channel, Request(verify=wanted), "intact")
+                raise
             if data.lent:
                 channel.send(Request(done=True))
             wrong = np.flatnonzero(landing.finish() != expected)

@@ -22,7 +22,9 @@ class Presence:
         self._listed: dict[Offer, Holder] = {}
         self._interval = _RETRY_SECONDS
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="weightwire-heartbeat", daemon=True)
+        self._thread = threading.Thread(
+            target=self._keep_beating, name="weightwire-heartbeat", daemon=True
+        )
         self._thread.start()
 
     def announce(self, offer: Offer, holder: Holder, patience: float | None) -> AnnounceReply:
@@ -61,23 +63,26 @@ class Presence:
     def stop(self) -> None:
         self._stopped.set()
 
-    def _beat(self) -> None:
+    def _keep_beating(self) -> None:
         failing = False
-        while not self._stopped.wait(
-            random.uniform(0.8, 1)
-            * (min(self._interval, _RETRY_SECONDS) if failing else self._interval)
-        ):
-            if not (listed := self._listed.copy()):
-                continue
+        while True:
+            pause = min(self._interval, _RETRY_SECONDS) if failing else self._interval
+            if self._stopped.wait(random.uniform(0.8, 1) * pause):
+                return
             try:
-                reply = self._directory.heartbeat([offer.claim for offer in listed])
-                self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
-                forgotten = set(reply.forgotten)
-                for offer, holder in listed.items():
-                    if offer.id in forgotten and offer.admitting:
-                        self.announce_or_give_up(offer, holder)
+                self._beat()
                 failing = False
             except WeightwireError as error:
                 if not failing and not self._stopped.is_set():
                     log.warning("%s. Still serving, and trying again.", error)
                 failing = True
+
+    def _beat(self) -> None:
+        """A call of its own, so that no variable keeps released tensors alive between beats."""
+        if listed := self._listed.copy():
+            reply = self._directory.heartbeat([offer.claim for offer in listed])
+            self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
+            forgotten = set(reply.forgotten)
+            for offer, holder in listed.items():
+                if offer.id in forgotten and offer.admitting:
+                    self.announce_or_give_up(offer, holder)

@@ -21,8 +21,9 @@ from weightwire.errors import (
     WeightwireError,
     first_few,
 )
-from weightwire.layout.catalog import Needs, needs_of
+from weightwire.layout.catalog import Needs, catalog_rows, needs_of
 from weightwire.layout.columns import Ints, ints
+from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import plan_for
 from weightwire.memory.arena import allocate_for, allocate_replica, as_tensors
 from weightwire.memory.base import Memory
@@ -114,7 +115,10 @@ class _Pull:
         in_the_way = claims.offers_over(memory)
         sources.excluded = {offer.id for offer in in_the_way}
         for offer in in_the_way:
-            if offer.record.content == sources.record.content and offer.memory.same_as(memory):
+            if (
+                offer.record.content == sources.record.content
+                and offer.memory.placement.key == memory.placement.key
+            ):
                 self._already_held = offer
         catalog = self._already_held.catalog if self._already_held else sources.catalog()
         return Fill(memory, needs_of(memory.manifest, catalog, given.is_module), self._node.pool)
@@ -144,11 +148,17 @@ class _Pull:
                 for place, row in enumerate(tangled.tolist()):
                     memory.copy_row(row, rehearsed, place)
             fill.copy_ties()
-        except WeightwireError as error:
+        except (
+            WeightwireError,
+            OSError,
+            MemoryError,
+            RuntimeError,
+        ) as error:  # CUDA raises the last.
+            cause = None if isinstance(error, WeightwireError) else error
             state = (
                 "is partly written: pull again before using it" if fill.dirty else "is unchanged"
             )
-            raise TransferFailed(f"{error}. The destination {state}", fill.dirty) from None
+            raise TransferFailed(f"{error}. The destination {state}", fill.dirty) from cause
 
     def offer(self, fill: Fill) -> Offer:
         self._clock.switch("digests")
@@ -168,14 +178,16 @@ class _Pull:
         return offer
 
     def _fetch(self, fill: Fill) -> None:
-        while missing := fill.missing_bytes:
+        least_missing = fill.missing_bytes
+        while fill.missing_bytes:
             source, plan = self._sources.until(fill.route)[0]
             try:
                 with self._clock.during("wire"):
                     fill.run(source, plan)
             except LinkError as error:
                 self._sources.failed(source, error)
-            if fill.missing_bytes < missing:
+            if fill.missing_bytes < least_missing:
+                least_missing = fill.missing_bytes
                 self._sources.note_progress()
         self.received += fill.received
 
@@ -193,32 +205,44 @@ class _Pull:
                     except LinkError as error:
                         self._sources.failed(source, error)
                     else:
+                        if a != b and not any(len(plan.held_slices.row) for plan in plans):
+                            raise _disagreement(needs, rows)
                         return a == b
             return None
 
         if not self._sources.until(ask):
-            raise _disagreement(needs, rows)
+            # Equal bytes have other digests when they are cut differently, so only they can tell.
+            pair = self._fetch_apart(needs, rows)
+            first, second = np.split(digest_blocks(pair, XXH3, self._node.pool), 2)
+            if (first != second).any():
+                raise _disagreement(needs, rows)
+
+    def _fetch_apart(self, needs: Needs, rows: Ints) -> Memory:
+        apart = needs.wanted.untied(rows)
+        fetched = allocate_for(apart, on_disk=self._too_large(apart))
+        fill = Fill(fetched, needs_of(apart, needs.catalog, False), self._node.pool)
+        self._fetch(fill)
+        fill.copy_ties()
+        return fetched
+
+    def _too_large(self, scratch: Manifest) -> bool:
+        return 2 * scratch.nbytes > self._node.settings.buffer_bytes
 
     def _rehearse(self, fill: Fill, rows: Ints) -> Memory:
         """Fetch overlapping rows apart, and see whether their bytes survive overlapping."""
         manifest, pool = fill.memory.manifest, self._node.pool
         # A tied group may go by a name that the version lacks, so each takes one that it has.
-        known = ints(
-            [r for r, name in enumerate(manifest.names) if name in fill.needs.catalog.row_of]
-        )
+        known = np.flatnonzero(catalog_rows(manifest, fill.needs.catalog) >= 0)
         stand_in = np.empty(len(manifest), dtype=np.int64)
         stand_in[manifest.tie[known]] = known
-        apart = manifest.untied(stand_in[rows])
-        on_disk = 2 * apart.nbytes > self._node.settings.buffer_bytes
-        fetched = allocate_for(apart, on_disk=on_disk)
-        self._fetch(Fill(fetched, needs_of(apart, fill.needs.catalog, False), pool))
+        fetched = self._fetch_apart(fill.needs, stand_in[rows])
 
-        replica = allocate_replica(fill.memory, rows, on_disk=on_disk)
+        replica = allocate_replica(fill.memory, rows, on_disk=self._too_large(fetched.manifest))
         for place in range(len(rows)):
             replica.copy_row(place, fetched, place)
         spoiled = digest_blocks(replica, XXH3, pool) != digest_blocks(fetched, XXH3, pool)
         if spoiled.any():
-            first = rows[np.unique(apart.blocks.row[spoiled])]
+            first = rows[np.unique(fetched.manifest.blocks.row[spoiled])]
             raise _disagreement(fill.needs, ints(list(dict.fromkeys([*first, *rows]))))
         fill.leave_out(rows)
         return fetched

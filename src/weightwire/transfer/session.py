@@ -61,9 +61,9 @@ def _admit_and_answer(channel: Channel, shop: Shop) -> None:
     if not auth.matches(request.proof, auth.reader_proof(token, nonce, request.nonce)):
         raise _Refuse(Refusal.UNAUTHORIZED, "it has another token")
     offer = shop.offers.get(request.holder_id)
-    if not (
-        offer and offer.record.content == request.content and offer.admit(channel, request.pull_id)
-    ):
+    if offer and offer.spoiled:
+        raise _Refuse(Refusal.CHANGED, offer.spoiled)
+    if not (offer and offer.record.content == request.content and offer.admit(channel, request)):
         raise _Refuse(Refusal.NOT_HELD, "it no longer holds the version, or is another process now")
     try:
         if request.transport not in offer.transports:
@@ -129,6 +129,7 @@ class _Session:
             except LinkError as error:
                 if error.lasting:
                     raise _Refuse(Refusal.UNSUPPORTED, f"on its side {error}") from None
+                self._require_allocated(selection)  # The kernel refuses to send freed memory.
                 raise
             if lent:
                 self.channel.receive(Request, greeting.MAX_OPEN_BYTES)
@@ -175,6 +176,7 @@ class _Session:
             raise self._withdraw(f"{manifest.names[manifest.blocks.row[changed[0]]]!r} was changed")
 
     def _withdraw(self, what: str) -> _Refuse:
+        self.offer.spoiled = f"{what} while it was held"
         if self.offer.admitting:
             log.error(
                 "Withdrawing %s: %s while it was held. Call release() before changing tensors.",
@@ -182,4 +184,4 @@ class _Session:
                 what,
             )
             self.shop.withdraw(self.offer)
-        return _Refuse(Refusal.CHANGED, f"{what} while it was held")
+        return _Refuse(Refusal.CHANGED, self.offer.spoiled)

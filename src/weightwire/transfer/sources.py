@@ -58,6 +58,7 @@ class Sources:
         self._node, self._name, self._origin = node, name, origin
         self._timeout, self._clock = timeout, clock
         self._tag = ""
+        self._may_pin_again = self._replaced = False
         self._open: dict[_Way, Source] = {}
         self._failures: dict[_Way, _Failure] = {}
         self._gone: set[str] = set()
@@ -89,7 +90,11 @@ class Sources:
         """The version's tensors. With `headers_only`, storage is not asked to fetch them."""
         if headers_only and not self._open_peer() and (origin := self._storage()):
             return origin.catalog()
-        return self.until(lambda sources: sources[0].catalog if sources else None)
+        # Nothing depends on the record yet, so a newer one under this name does just as well.
+        self._may_pin_again = self._origin is None
+        catalog = self.until(lambda sources: sources[0].catalog if sources else None)
+        self._may_pin_again = False
+        return catalog
 
     def until(self, enough: Callable[[list[Source]], _T | None]) -> _T:
         """Open sources, best first, until `enough` makes something of those that are open."""
@@ -181,6 +186,7 @@ class Sources:
             try:
                 self._origin = storage.pin_again(name.model, name.version, self._timeout)
             except WeightwireError as error:
+                log.warning("%s. Only a peer can supply it.", error)
                 self._note_failure(Holder(), _STORAGE, LinkError(str(error), lasting=True))
         return self._origin
 
@@ -209,7 +215,9 @@ class Sources:
         self._node.require_open()
         retries = [self._failures[way].retry_at for _, way in self._ways() if way in self._failures]
         tried_all = any(h.id not in self._gone and h.id not in self.excluded for h in self._holders)
-        hopeless = not retries and (self.began_writing or (tried_all and not self._open))
+        hopeless = not retries and (
+            self.began_writing or self._replaced or (tried_all and not self._open)
+        )
         wake = min([self._deadline, *retries])
         if time.monotonic() < self._deadline and self._refresh(0 if hopeless else wake):
             return
@@ -225,14 +233,21 @@ class Sources:
             time.sleep(min(max(until - time.monotonic(), 0), _MAX_BACKOFF_SECONDS))
             return False
         changed, self._tag = reply.tag != self._tag, reply.tag
-        if changed and reply.version.record.content == self.record.content:
+        listed = reply.version.record
+        if listed.stamp > self.record.stamp > 0 and listed.content != self.record.content:
+            self._replaced = not self._may_pin_again
+            if self._may_pin_again:
+                self.version = reply.version
+        if changed and listed.content == self.record.content:
             self._holders = rank_holders(reply.version.holders, machine_id())
         return changed
 
     def _explain(self) -> WeightwireError:
         failures = list(self._failures.values())
         reasons = [f"{failure.who}: {failure.error}" for failure in failures]
-        if self._open:
+        if self._replaced:
+            reasons.insert(0, "it has been published again with other bytes")
+        elif self._open:
             reasons.insert(0, "those that answered hold only part of what is needed")
         if any(holder.id in self.excluded for holder in self._holders):
             reasons.append("this process serves it from memory that the pull would overwrite")

@@ -10,7 +10,8 @@ from weightwire.layout.plan import Selection
 from weightwire.memory.buffers import MAX_SLOT_BYTES
 from weightwire.memory.digests import Digests, digest_runs
 from weightwire.memory.landing import Landing
-from weightwire.memory.window import Window, usable_cores
+from weightwire.memory.lanes import usable_cores
+from weightwire.memory.window import Window
 from weightwire.storage.base import Origin
 from weightwire.transport.channel import LinkError
 

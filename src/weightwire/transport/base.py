@@ -21,6 +21,10 @@ from weightwire.protocol.peer_pb2 import Data
 from weightwire.transport.channel import Channel, LinkError
 
 
+class Unreadable(LinkError):
+    """The holder answers, but its memory does not. It should check whether it still has any."""
+
+
 class Transport(ABC):
     name: ClassVar[str]
     one_sided: ClassVar[bool]
@@ -48,6 +52,9 @@ class Transport(ABC):
     @abstractmethod
     def receive(self, channel: Channel, data: Data, landing: Landing) -> None:
         """The reader's side: fill each part of the landing with the bytes that `data` announced."""
+
+    def revoke(self) -> None:  # noqa: B027
+        """A reader was cut off, and its reads must not touch memory that is now free to go."""
 
     def close(self) -> None:  # noqa: B027
         pass

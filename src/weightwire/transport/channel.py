@@ -55,6 +55,7 @@ class Channel:
     def __init__(self, sock: socket.socket, patience: float) -> None:
         self.socket = close_in_children(sock)
         self.patience = patience
+        self.aborted = False
         sock.settimeout(None)
         micros = max(int(min(patience / 4, 0.5) * 1e6), 1000)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
@@ -90,6 +91,7 @@ class Channel:
 
     def abort(self) -> None:
         """Wake the thread that uses it. `close` alone would leave a blocked read writing."""
+        self.aborted = True
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 

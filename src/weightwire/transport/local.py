@@ -8,13 +8,15 @@ import errno
 import secrets
 import socket
 import struct
+from contextlib import ExitStack
 
 from weightwire.memory import syscalls
 from weightwire.memory.landing import Landing
-from weightwire.memory.window import Window, usable_cores
+from weightwire.memory.lanes import usable_cores
+from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, Reply
-from weightwire.transport.base import Transport, remote_runs
+from weightwire.transport.base import Transport, Unreadable, remote_runs
 from weightwire.transport.channel import Channel, LinkError
 
 _PREFIX = "weightwire-"
@@ -36,12 +38,13 @@ class LocalTransport(Transport):
     def dial(self, holder: Holder, patience: float) -> Channel:
         if not holder.local_socket.startswith(_PREFIX):
             raise LinkError("it has no local socket", lasting=True)
-        sock = socket.socket(socket.AF_UNIX)
         try:
-            sock.settimeout(patience)
-            sock.connect("\0" + holder.local_socket)
+            with ExitStack() as on_failure:
+                sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                sock.settimeout(patience)
+                sock.connect("\0" + holder.local_socket)
+                on_failure.pop_all()
         except OSError as error:
-            sock.close()
             raise LinkError(f"it cannot be dialled: {error.strerror}") from None
         return Channel(sock, patience)
 
@@ -63,9 +66,9 @@ class LocalTransport(Transport):
                     "kernel.yama.ptrace_scope=0, or CAP_SYS_PTRACE",
                     lasting=True,
                 ) from None
-            raise LinkError(f"its memory cannot be read: {error.strerror}") from None
+            raise Unreadable(f"its memory cannot be read: {error.strerror}") from None
         if moved != syscalls.total(ours):
-            raise LinkError("part of its memory cannot be read")
+            raise Unreadable("part of its memory cannot be read")
 
 
 def listen_locally() -> tuple[str, socket.socket]:

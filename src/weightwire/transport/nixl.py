@@ -9,7 +9,8 @@ import numpy as np
 
 from weightwire.memory.base import Memory
 from weightwire.memory.landing import Landing
-from weightwire.memory.window import Window, usable_cores
+from weightwire.memory.lanes import usable_cores
+from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, NixlAgent, Reply
 from weightwire.transport.base import Transport, remote_runs
@@ -60,7 +61,11 @@ class NixlTransport(Transport):
         if channel not in self._told or len(data.devices) != 8 * len(runs):
             raise LinkError("it did not say how to reach its memory", lasting=True)
         devices = np.frombuffer(data.devices, dtype=np.int64)
-        self._reading.read(self._told[channel], runs, devices, landing, channel.patience)
+        self._reading.read(self._told[channel], runs, devices, landing, channel)
+
+    def revoke(self) -> None:
+        # Without RDMA our own thread carries out a late read, and freed memory would crash it.
+        self._serving.reset()
 
     def close(self) -> None:
         self._reading.close()

@@ -28,7 +28,7 @@ from weightwire.memory.landing import Landing
 from weightwire.memory.regions import HOST
 from weightwire.memory.window import Window
 from weightwire.protocol.peer_pb2 import NixlAgent
-from weightwire.transport.channel import LinkError
+from weightwire.transport.channel import Channel, LinkError
 from weightwire.transport.nixl_registry import Registry, Span
 
 _MAX_PEERS = 256
@@ -123,14 +123,14 @@ class Agent:
             return self._description
 
     def read(
-        self, peer: NixlAgent, runs: Ints, devices: Ints, landing: Landing, patience: float
+        self, peer: NixlAgent, runs: Ints, devices: Ints, landing: Landing, channel: Channel
     ) -> None:
         window = landing.window
         try:
             while True:
                 with self._gate.shared():
                     if self._can_read(peer, window):
-                        return self._read(peer.name, runs, devices, landing, patience)
+                        return self._read(peer.name, runs, devices, landing, channel)
                 with self._gate.alone():
                     self._register(window.memory, window.buffer)
                     self._meet(peer)
@@ -139,6 +139,10 @@ class Agent:
                 with self._gate.alone():
                     if self._doomed:
                         self._forget()
+
+    def reset(self) -> None:
+        with self._gate.alone():
+            self._forget()
 
     def close(self) -> None:
         with self._gate.alone():
@@ -220,7 +224,7 @@ class Agent:
         self._doomed = False
 
     def _read(
-        self, peer: str, runs: Ints, devices: Ints, landing: Landing, patience: float
+        self, peer: str, runs: Ints, devices: Ints, landing: Landing, channel: Channel
     ) -> None:
         nixl, here = bindings(), landing.window.devices
         ours, theirs = _descriptors(landing.window.runs, here), _descriptors(runs, devices)
@@ -236,19 +240,21 @@ class Agent:
                         if len(wanted := ours[part][which]):
                             targets = nixl.nixlXferDList(our_kind, wanted)
                             sources = nixl.nixlXferDList(their_kind, theirs[part][which])
-                            self._transfer(nixl, targets, sources, peer, patience)
+                            self._transfer(nixl, targets, sources, peer, channel)
             finished = True
         finally:
             if not finished:
                 self._doomed = True
 
-    def _transfer(self, nixl: Any, targets: Any, sources: Any, peer: str, patience: float) -> None:
+    def _transfer(self, nixl: Any, targets: Any, sources: Any, peer: str, channel: Channel) -> None:
         handle = self._agent.createXferReq(nixl.NIXL_READ, targets, sources, peer)
         try:
             began, status = time.monotonic(), self._agent.postXferReq(handle)
             while status == nixl.NIXL_IN_PROG:
-                if (waited := time.monotonic() - began) > patience:
-                    raise LinkError(f"it was silent for {patience:.3g} s")
+                waited = time.monotonic() - began
+                # Even when aborted a healthy read may finish, which spares both agents.
+                if waited > (_SPIN_SECONDS if channel.aborted else channel.patience):
+                    raise LinkError(f"it was silent for {waited:.2g} s")
                 if waited > _SPIN_SECONDS:
                     time.sleep(0.0002)
                 else:

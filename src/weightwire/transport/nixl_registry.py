@@ -36,18 +36,18 @@ class Registry:
         self._entries: dict[object, _Entry] = {}
 
     def covers(self, memory: Memory, buffer: Buffer | None) -> bool:
-        keys = [memory.placement] if buffer is None else [memory.placement, buffer.address]
+        keys = [memory.placement.key, *([buffer.address] if buffer else [])]
         return all((e := self._entries.get(key)) is not None and not e.freed for key in keys)
 
     def drop_freed(self) -> None:
         self._entries = {key: entry for key, entry in self._entries.items() if not entry.freed}
 
     def add(self, memory: Memory, buffer: Buffer | None) -> None:
-        if memory.placement not in self._entries:
+        if memory.placement.key not in self._entries:
             regions = memory.placement.regions
             rows = np.flatnonzero(regions.contiguous & (regions.nbytes > 0))  # The rest is staged.
             spans = np.column_stack((regions.address, regions.end, regions.device))[rows]
-            self._entries[memory.placement] = _Entry(spans, memory.owners)
+            self._entries[memory.placement.key] = _Entry(spans, memory.owners)
         if buffer is not None and buffer.address not in self._entries:
             spans = ints([(buffer.address, buffer.address + buffer.nbytes, HOST)])
             self._entries[buffer.address] = _Entry(spans, [buffer.owner])

@@ -57,7 +57,7 @@ def run_bench(
 
 def _measure(shape: str, nbytes: int, rounds: int, peers: Peers | None) -> dict[str, Any]:
     with (
-        serve() as coordinator,
+        serve(store="sqlite://") as coordinator,
         tempfile.TemporaryDirectory() as folder,
         Worker("weightwire.cli.bench.ends:Sender") as sender,
         Worker("weightwire.cli.bench.ends:Receiver") as receiver,
