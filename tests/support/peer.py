@@ -5,6 +5,7 @@ import hashlib
 import os
 import signal
 import time
+import uuid
 
 import weightwire as ww
 from weightwire.memory.host import ADDRESS_SPACE
@@ -85,6 +86,10 @@ class Peer:
     def destination_is_untouched(self):
         from tests.support import layouts
 
+        # A late reply lands only when the agent next works, so give it some work.
+        with self.client.publish(other := uuid.uuid4().hex, "1", layouts.plain(count=1)):
+            for _ in range(5):
+                self.client.pull(other, "1", serve=False)
         return layouts.untouched(self.into)
 
     def change_a_byte(self):
