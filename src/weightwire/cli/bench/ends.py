@@ -14,6 +14,7 @@ import weightwire as ww
 from weightwire.cli.bench import limits
 from weightwire.cli.bench.models import Model
 from weightwire.memory import syscalls
+from weightwire.storage.safetensors import read_header
 
 _NAME = "bench"
 
@@ -91,6 +92,8 @@ class Sender(_End):
 
 
 class Receiver(_End):
+    _holding: ww.Holding | None = None
+
     def prepare(self, shape: str, nbytes: int, folder: str) -> int:
         from safetensors.torch import save_file
 
@@ -135,6 +138,14 @@ class Receiver(_End):
         self.spoil()
         return self._timed(load)
 
+    def read_bare_file(self) -> float:
+        self.spoil()
+        header = read_header(Path(self._file))
+        tensors = (self._model.tensors[entry.name] for entry in header.entries)
+        runs = np.array([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], dtype=np.int64)
+        with open(self._file, "rb") as file:
+            return self._timed(lambda: limits.read_file(file.fileno(), header.data_start, runs))
+
     def memcpy(self) -> float:
         self.spoil()
         pairs = np.column_stack((self._model.runs[:, 0], self._first.runs)).tolist()
@@ -164,8 +175,6 @@ class Receiver(_End):
     def compare(self, step: int) -> None:
         if not self._model.is_at_step(step, self._first):
             raise ww.TransferFailed("The benchmark received wrong bytes: please report this")
-
-    _holding: ww.Holding | None = None
 
     def _keep(self, holding: ww.Holding) -> None:
         if holding.report.wire_bytes != self._model.nbytes:

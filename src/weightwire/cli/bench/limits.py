@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from weightwire.layout.blocks import batches
 from weightwire.layout.columns import Ints
 from weightwire.memory import syscalls
+from weightwire.memory.buffers import MAX_SLOT_BYTES
+from weightwire.memory.lanes import run_lanes, usable_cores
 from weightwire.transport.nixl_agent import bindings
 from weightwire.transport.nixl_registry import whole_pages
 
@@ -45,6 +48,16 @@ def pump(call: Callable[[int, Ints], int], sockets: Sequence[socket.socket], run
     cuts = np.searchsorted(ends, ends[-1] * np.arange(1, len(sockets)) / len(sockets))
     with ThreadPoolExecutor(len(sockets)) as executor:
         list(executor.map(share, sockets, np.split(runs, cuts)))
+
+
+def read_file(fd: int, position: int, runs: Ints) -> None:
+    """Fill the runs from consecutive bytes of a file, with `preadv` on every core."""
+    positions = position + np.cumsum(runs[:, 1]) - runs[:, 1]
+
+    def read(batch: slice) -> None:
+        syscalls.read_file(fd, runs[batch], int(positions[batch.start]))
+
+    run_lanes(batches(runs[:, 1], MAX_SLOT_BYTES), read, usable_cores())
 
 
 class BareNixl:

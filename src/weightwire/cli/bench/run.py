@@ -103,6 +103,7 @@ class _Pair:
             "tcp, busy sender": self._pull_from_busy_sender,
             "load": partial(self._from_first_step, "load"),
             "safetensors": partial(self._from_first_step, "load_with_safetensors"),
+            "bare preadv": partial(self._from_first_step, "read_bare_file"),
         }
         if installed_package() is not None:
             self._receiver.call("start_bare_nixl", *self._sender.call("start_bare_nixl"))

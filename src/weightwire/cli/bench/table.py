@@ -17,6 +17,7 @@ _TARGETS: list[tuple[str, str, tuple[float, float] | None]] = [
     ("nixl", "ModelExpress", (1, 2)),
     ("tcp, busy sender", "tcp", (0.5, 0.5)),
     ("load", "safetensors", (1.3, 1.3)),
+    ("load", "bare preadv", None),
 ]
 
 
