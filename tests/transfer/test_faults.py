@@ -178,10 +178,11 @@ def test_ctrl_c_stops_every_lane_before_it_surfaces(seeded, connect, transport):
 
 def test_a_freed_storage_withdraws_its_holder_and_kills_nobody(connect, model):
     tensor = torch.ones(2000, 5000)
+    into = {"w": torch.empty(5000, 2000)}  # Now, or it might get the very memory that is freed.
     connect().publish(model, "1", {"w": tensor.T})
     tensor.untyped_storage().resize_(0)
     with pytest.raises(ww.TransferFailed, match="storage was freed") as caught:
-        connect().pull(model, "1")
+        connect().pull(model, "1", into)
     assert not caught.value.dirty
 
 

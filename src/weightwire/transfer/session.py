@@ -61,9 +61,9 @@ def _admit_and_answer(channel: Channel, shop: Shop) -> None:
     if not auth.matches(request.proof, auth.reader_proof(token, nonce, request.nonce)):
         raise _Refuse(Refusal.UNAUTHORIZED, "it has another token")
     offer = shop.offers.get(request.holder_id)
-    if offer and offer.spoiled:
-        raise _Refuse(Refusal.CHANGED, offer.spoiled)
     if not (offer and offer.record.content == request.content and offer.admit(channel, request)):
+        if offer and offer.spoiled:
+            raise _Refuse(Refusal.CHANGED, offer.spoiled)
         raise _Refuse(Refusal.NOT_HELD, "it no longer holds the version, or is another process now")
     try:
         if request.transport not in offer.transports:
