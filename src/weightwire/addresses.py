@@ -42,6 +42,15 @@ def is_loopback(host: str) -> bool:
     return ip is not None and ip.is_loopback
 
 
+def is_private_to_host(address: str) -> bool:
+    """Whether `HOST:PORT` means another machine to whoever dials it elsewhere."""
+    try:
+        host = parse_address(address).host
+    except ValueError:
+        return False  # Whoever dials it hears what is wrong with it.
+    return is_loopback(host) or host.lower() == "localhost"
+
+
 def is_wildcard(host: str) -> bool:
     ip = _ip(host)
     return ip is not None and ip.is_unspecified

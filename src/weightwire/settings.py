@@ -6,12 +6,14 @@ that nobody asked for: Kubernetes defines `WEIGHTWIRE_PORT` beside a Service nam
 
 import dataclasses
 import difflib
+import json
 import logging
 import os
 import re
 import socket
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from weightwire.addresses import Address, parse_address, parse_host
 from weightwire.errors import InvalidInput
@@ -19,8 +21,12 @@ from weightwire.errors import InvalidInput
 log = logging.getLogger(__name__)
 
 TRANSPORTS = ("auto", "tcp", "local", "nixl")
+SELECTORS = ("balanced", "random", "rendezvous_hash", "load_aware", "topology_aware")
+LEVELS = ("region", "zone", "datacenter", "block", "rack", "host", "numa")
 MAX_SECONDS = 30 * 86400
 MIN_BUFFER_BYTES = 1 << 20
+MIN_UPLOAD_RATE = 1_000_000  # Below this, many readers would each take the holder for silent.
+MAX_LEVELS = 32
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _T = TypeVar("_T")
@@ -80,10 +86,62 @@ def _ports(value: object) -> range:
     return range(int(match[1]), int(match[2] or match[1]) + 1)
 
 
-def _transport(value: object) -> str:
-    if (name := str(value).strip().lower()) not in TRANSPORTS:
-        raise ValueError(f"expected one of {', '.join(TRANSPORTS)}")
-    return name
+def _one_of(names: tuple[str, ...]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (name := str(value).strip().lower()) not in names:
+            raise ValueError(f"expected one of {', '.join(names)}")
+        return name
+
+    return parse
+
+
+def _items(value: object) -> list[str]:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [item for part in parts if (item := str(part).strip())]
+
+
+def _peers(value: object) -> tuple[Address, ...]:
+    if not (peers := tuple(map(parse_address, _items(value)))):
+        raise ValueError("expected HOST:PORT, or several with commas between")
+    return peers
+
+
+def _upload_rate(value: object) -> int:
+    if (rate := parse_size(str(value).strip().removesuffix("/s"))) < MIN_UPLOAD_RATE:
+        raise ValueError("expected at least 1MB a second")
+    return rate
+
+
+def _levels(value: object) -> tuple[str, ...]:
+    levels = tuple(_name(level).lower() for level in _items(value))
+    if not 0 < len(levels) == len(set(levels)) <= MAX_LEVELS:
+        raise ValueError(f"expected up to {MAX_LEVELS} different names, such as zone,rack,host")
+    return levels
+
+
+def _topology(value: object) -> Mapping[str, str]:
+    expected = ValueError('expected rack=r3,host=n7 or {"rack": "r3", "host": "n7"}')
+    if isinstance(value, str) and value.strip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise expected from None
+    elif isinstance(value, str) and all("=" in item for item in _items(value)):
+        value = dict(item.split("=", 1) for item in _items(value))
+    if not isinstance(value, Mapping):
+        raise expected
+    if not all(place is None or type(place) in (str, int) for place in value.values()):
+        raise expected
+    # A template leaves a level empty on a node that lacks its label.
+    known = {level: str(place).strip() for level, place in value.items() if place is not None}
+    return {_name(level).lower(): _name(place) for level, place in known.items() if place}
+
+
+def _url(value: object) -> str:
+    parts = urlsplit(url := _text(value))
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected a URL, such as http://localhost:8000/metrics")
+    return url
 
 
 def _flag(value: object) -> bool:
@@ -94,9 +152,15 @@ def _flag(value: object) -> bool:
 
 
 def _setting(
-    default: _T, parse: Callable[[object], _T], shown: str, meaning: str, *, secret: bool = False
+    default: _T,
+    parse: Callable[[object], _T],
+    shown: str,
+    meaning: str,
+    *,
+    secret: bool = False,
+    only_a_hint: bool = False,
 ) -> _T:
-    metadata = {"parse": parse, "shown": shown, "meaning": meaning}
+    metadata = {"parse": parse, "shown": shown, "meaning": meaning, "only_a_hint": only_a_hint}
     return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 
@@ -107,6 +171,12 @@ class Settings:
         _server,
         "`localhost:8001`",
         "The coordinator. `load` warns and uses storage when it cannot be reached.",
+    )
+    peers: tuple[Address, ...] = _setting(
+        (),
+        _peers,
+        "none",
+        "Holders to dial in place of a coordinator, as `HOST:PORT` with commas between.",
     )
     host: str = _setting(
         "",
@@ -125,7 +195,7 @@ class Settings:
     )
     transport: str = _setting(
         "auto",
-        _transport,
+        _one_of(TRANSPORTS),
         "`auto`",
         "`tcp`, `local` or `nixl` reads with that one alone, and serves with it and `tcp`.",
     )
@@ -134,6 +204,44 @@ class Settings:
     )
     stall_timeout: float = _setting(
         5.0, parse_seconds, "5", "The silence after which one peer is dropped, in seconds."
+    )
+    dial_timeout: float = _setting(
+        5.0, parse_seconds, "5", "The longest that one attempt to reach a holder takes, in seconds."
+    )
+    dial_backoff: float = _setting(
+        0.1,
+        parse_seconds,
+        "0.1",
+        "The pause before a holder is dialled again, in seconds. It doubles, up to 16 times this.",
+    )
+    max_upload_rate: int = _setting(
+        0,
+        _upload_rate,
+        "none",
+        "Bytes a second that this client serves over `tcp` to all its readers, at least `1MB`.",
+    )
+    selector: str = _setting(
+        "balanced",
+        _one_of(SELECTORS),
+        "`balanced`",
+        "How sources are chosen. Or `random`, `rendezvous_hash`, `load_aware`, `topology_aware`.",
+    )
+    topology: Mapping[str, str] | None = _setting(
+        None,
+        _topology,
+        "Dynamo's folder",
+        "This node's place, as `rack=r3,host=n7`, JSON or a dict. An invalid one only warns.",
+        only_a_hint=True,
+    )
+    topology_levels: tuple[str, ...] = _setting(
+        LEVELS, _levels, f"`{','.join(LEVELS)}`", "The levels of a place, broadest first."
+    )
+    load_metrics_url: str = _setting(
+        "",
+        _url,
+        "none",
+        "The engine's Prometheus page, whose KV-cache use counts as this holder's load.",
+        secret=True,
     )
     buffer_bytes: int = _setting(
         256 << 20,
@@ -181,9 +289,10 @@ class Settings:
                 values[name] = field.metadata["parse"](given)
             except ValueError as error:
                 shown = repr(given) if field.repr else "<hidden>"
-                if argument is not None:
+                if argument is not None and not field.metadata["only_a_hint"]:
                     raise InvalidInput(f"The setting {name}={shown} is invalid: {error}") from None
-                log.warning("Ignoring %s=%s and keeping the default: %s", variable, shown, error)
+                given_as = variable if argument is None else name
+                log.warning("Ignoring %s=%s and keeping the default: %s", given_as, shown, error)
         return cls(**values)
 
     def require_protection(self, who: str, ip: str) -> None:

@@ -54,7 +54,7 @@ def test_a_plan_fills_exactly_the_shards_that_its_source_covers(sizes, data):
     )
     held, wanted = memory_of(theirs), memory_of(ours)
     plan = plan_for(needs_of(wanted.manifest, memory_of(whole).manifest, True), held.manifest)
-    pieces = plan.pieces(np.ones(len(plan.covered), dtype=bool), data.draw(st.integers(1, 500)))
+    pieces = plan.pieces(np.flatnonzero(plan.covered), data.draw(st.integers(1, 500)))
     carry_out(pieces, held, wanted)
 
     filled = 0
@@ -75,7 +75,7 @@ def test_only_missing_blocks_are_planned(missing):
     ours = {name: torch.zeros(n, dtype=torch.uint8) for name, n in reversed(_SIZES.items())}
     wanted = memory_of(ours)
     plan = plan_for(needs_of(wanted.manifest, held.manifest, True), held.manifest)
-    carry_out(plan.pieces(np.array(missing), 2 * BLOCK_BYTES), held, wanted)
+    carry_out(plan.pieces(np.flatnonzero(missing), 2 * BLOCK_BYTES), held, wanted)
     blocks = [block for tensor in ours.values() for block in tensor.split(BLOCK_BYTES)]
     assert [(int(block.min()), int(block.max())) for block in blocks] == [(m, m) for m in missing]
 

@@ -49,7 +49,7 @@ class Peer:
         return self.holding._offer.admitting
 
     def readers(self):
-        return len({pull.pull_id for pull in self.holding._offer._pulls.copy().values()})
+        return self.holding._offer.pulls
 
     def pull_while_pausing(self, model, version, pid):
         """Pause the holder between its reply and our first read. Returns the error."""
@@ -98,7 +98,7 @@ class Peer:
     def garble_reads(self, how):
         """Spoil each read on its way out, while the holder's own copy stays as it was."""
         peer, flipped = self, []
-        verify = session._Session._verify
+        verify = session.Session._verify
         for transport in self.client._node.transports.values():
 
             def send(channel, data, window, send=transport.send):
@@ -116,7 +116,7 @@ class Peer:
             peer._flip(flipped[0])
             verify(self, selection)
 
-        session._Session._verify = restore_then_verify
+        session.Session._verify = restore_then_verify
 
     def fork(self):
         """What a forked child sees. It then tries every way of releasing the parent's holding."""

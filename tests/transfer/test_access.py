@@ -18,7 +18,8 @@ from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol import greeting
 from weightwire.protocol.directory_client import SERVICE
 from weightwire.protocol.peer_pb2 import Opened, Refusal, Reply, Request, Selection
-from weightwire.transfer.peer import PeerSource, Refused
+from weightwire.transfer.handshake import Refused
+from weightwire.transfer.peer import PeerSource
 from weightwire.transport.channel import Channel
 
 TOKEN = "correct horse é"
@@ -191,7 +192,7 @@ def test_a_holder_sends_nothing_outside_its_shards(connect, model, selection):
     version, node = listed(client, model), client._node
     source = PeerSource(node, version.holders[0], node.transports["tcp"], version.record.content, 5)
     with closing(source), pytest.raises(Refused) as caught:
-        source._ask(source._dial()[0], Request(read=selection), "data")
+        source._ask(source._dial(5)[0], Request(read=selection), "data")
     assert caught.value.reason == Refusal.UNSUPPORTED
 
 

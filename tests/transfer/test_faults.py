@@ -127,19 +127,19 @@ def test_a_source_restarted_on_its_port_with_other_weights_is_a_stranger(
 @pytest.mark.parametrize("fault", [kill, pause])
 def test_a_reader_carries_on_from_another_source(seeded, connect, transport, fault):
     name, *holders = seeded(count=2)
-    by_address = {holder.call("address"): holder for holder in holders}
+    lost, survivor = (holder.call("address") for holder in holders)
     client, into = connect(transport=transport, **QUICK), blank_like(layouts.plain())
 
     def strike():
-        (busy,) = [holder for holder in holders if holder.call("readers")]
-        fault(busy)
+        eventually(lambda: all(holder.call("readers") for holder in holders))
+        fault(holders[0])
 
     with after_first_piece(strike):
         report = client.pull(*name, into).report
     assert_same_bytes(into, layouts.plain())
-    assert {source.address for source in report.sources} == by_address.keys()
+    assert survivor in {source.address for source in report.sources}
     assert report.wire_bytes == report.nbytes, "pieces that were checked were fetched again"
-    assert report.sources[0].address in report.fallbacks[0]
+    assert lost in report.fallbacks[0]
 
 
 def test_nothing_writes_after_a_stalled_nixl_read_has_failed(spawn, server, tmp_path):
@@ -152,7 +152,7 @@ def test_nothing_writes_after_a_stalled_nixl_read_has_failed(spawn, server, tmp_
     error = reader.call(
         "pull_while_pausing", loaded["model"], loaded["version"], holder.process.pid
     )
-    assert "silent" in error
+    assert "0 of 1 sources answered" in error
     holder.process.send_signal(signal.SIGCONT)
     time.sleep(1)
     assert reader.call("destination_is_untouched")

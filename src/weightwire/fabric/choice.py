@@ -1,14 +1,6 @@
-"""Which holder to try first, and over which transports. Pure, but for the shuffle."""
-
-import random
-from collections.abc import Iterable
+"""Which transports to try for a holder, and in what order."""
 
 from weightwire.protocol.coordinator_pb2 import Holder
-
-
-def rank_holders(holders: Iterable[Holder], machine: str) -> list[Holder]:
-    """This machine's first, then those that hold most. Equals are shuffled, to spread readers."""
-    return sorted(holders, key=lambda h: (h.machine != machine, -h.nbytes, random.random()))
 
 
 def rank_transports(setting: str, *, same_machine: bool, rdma: bool, on_device: bool) -> list[str]:
@@ -32,7 +24,7 @@ def why_unreachable(holder: Holder, transport: str, network: str) -> str | None:
         return None if holder.network == network else "it is on another host or network namespace"
     if not holder.address:
         return (
-            "it listens only on its own host's loopback: give it an address that this host can "
-            "reach, with its `host` setting (WEIGHTWIRE_HOST)"
+            "it has no address, or listens only on its own host's loopback: give it one that this "
+            "host can reach, with its `host` setting (WEIGHTWIRE_HOST)"
         )
     return None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import repeat
 
 import numpy as np
@@ -23,6 +23,18 @@ class Needs:
     tensors: Ints  # For each of those, the catalog's row that leads its tied group.
     copies: list[tuple[int, int]]  # (from, to): tied in the version only, so they travel once.
     contested: list[tuple[int, int]]  # Tied in the destination only, so their bytes must agree.
+
+    @cached_property
+    def order(self) -> Ints:
+        """The blocks to read. The version's own order suits its files, and all who relay it."""
+        return self.wanted.blocks.of(self.reads[np.argsort(self.tensors, kind="stable")])
+
+    @cached_property
+    def whole(self) -> bool:
+        """Whether the destination has each of the version's tensors in one shard."""
+        wanted = self.wanted
+        uncut = (wanted.shape == wanted.global_shape).all(axis=1)[self.reads]
+        return len(np.unique(self.tensors[uncut])) == np.count_nonzero(self.catalog.own_bytes)
 
 
 @lru_cache(maxsize=4)

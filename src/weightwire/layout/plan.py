@@ -4,6 +4,7 @@ A shard that the source holds as the very same box moves as whole blocks, which 
 already digested. Any other shard moves as slices of the source's shards, none larger than a block.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weightwire.layout.blocks import BLOCK_BYTES, batches
-from weightwire.layout.boxes import cover, split
+from weightwire.layout.boxes import Box, cover, intersect, split, stretch
 from weightwire.layout.catalog import Needs, catalog_rows, misfits
 from weightwire.layout.columns import Bools, Ints, dense_strides, ints, sizes, spread, with_width
 from weightwire.layout.manifest import Manifest
@@ -52,30 +53,48 @@ class Piece(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Plan:
     wanted: Manifest
+    held: Manifest
     covered: Bools  # The wanted blocks that this source can fill.
-    held_blocks: Ints  # In the source's order, so that all its readers read in one order.
-    wanted_blocks: Ints
-    held_slices: Slices
-    wanted_slices: Slices
+    twin: Ints  # For each wanted block, the held block with the very same bytes, or -1.
+    tiles: dict[int, list[tuple[int, Box]]]  # For other wanted rows: (held row, box) that fill it.
 
-    def pieces(self, missing: Bools, max_bytes: int) -> list[Piece]:
-        """The pieces that fill those of the `missing` wanted blocks that this source has."""
-        keep = missing[self.wanted_blocks]
-        held, wanted = self.held_blocks[keep], self.wanted_blocks[keep]
-        lengths = self.wanted.blocks.length[wanted]
+    def pieces(self, blocks: Ints, max_bytes: int) -> list[Piece]:
+        """The pieces that fill exactly these wanted blocks, which must be covered."""
+        held, sliced = self.twin[blocks], blocks[:0]
+        if self.tiles:
+            sliced, blocks, held = blocks[held < 0], blocks[held >= 0], held[held >= 0]
+        lengths = self.wanted.blocks.length[blocks]
         pieces = [
-            Piece(_compact(held[batch]), _compact(wanted[batch]), int(lengths[batch].sum()))
+            Piece(_compact(held[batch]), _compact(blocks[batch]), int(lengths[batch].sum()))
             for batch in batches(lengths, max_bytes)
         ]
-        if len(self.wanted_slices.row):
-            keep = np.isin(self.wanted_slices.row, self.wanted.blocks.row[missing])
-            theirs, ours = self.held_slices.take(keep), self.wanted_slices.take(keep)
+        if len(sliced):
+            cuts = list(self._cuts(sliced))
+            theirs = _slices(self.held, [(row, *cut) for row, _, cut in cuts])
+            ours = _slices(self.wanted, [(row, *cut) for _, row, cut in cuts])
             lengths = ours.lengths(self.wanted)
             pieces += [
                 Piece(theirs.take(batch), ours.take(batch), int(lengths[batch].sum()))
                 for batch in batches(lengths, max_bytes)
             ]
         return pieces
+
+    def _cuts(self, blocks: Ints) -> Iterator[tuple[int, int, Box]]:
+        """(held row, wanted row, box) for each slice."""
+        table = self.wanted.blocks
+        breaks = np.flatnonzero((np.diff(blocks) != 1) | (np.diff(table.row[blocks]) != 0))
+        firsts, lasts = blocks[np.r_[0, breaks + 1]], blocks[np.r_[breaks, -1]]
+        ends = table.start[lasts] + table.length[lasts]
+        for row, start, end in np.column_stack(
+            (table.row[firsts], table.start[firsts], ends)
+        ).tolist():
+            box, itemsize = self.wanted.box(row), int(self.wanted.itemsize[row])
+            for inner in stretch(box.shape, start // itemsize, end // itemsize):
+                part = Box(tuple(map(sum, zip(box.offset, inner.offset, strict=True))), inner.shape)
+                for held_row, tile in self.tiles[row]:
+                    if (common := intersect(part, tile)) is not None:
+                        for cut in split(common, BLOCK_BYTES // itemsize):
+                            yield held_row, row, cut
 
 
 @lru_cache(maxsize=8)
@@ -94,26 +113,20 @@ def plan_for(needs: Needs, held: Manifest) -> Plan:
     match = offered[low]
     same = (with_width(held.offset, wanted.width, 0)[match] == wanted.offset[rows]).all(axis=1)
     same &= (with_width(held.shape, wanted.width, 1)[match] == wanted.shape[rows]).all(axis=1)
-    cuts = []
+    tiles = {}
     for place in np.flatnonzero(~same).tolist():
         row, candidates = int(rows[place]), offered[low[place] : high[place]].tolist()
         box, boxes = wanted.box(row), [held.box(candidate) for candidate in candidates]
         if box in boxes:
             match[place], same[place] = candidates[boxes.index(box)], True
-            continue
-        for candidate, part in cover(box, boxes) or ():
-            for cut in split(part, BLOCK_BYTES // int(wanted.itemsize[row])):
-                cuts.append((candidates[candidate], row, cut))
+        elif parts := cover(box, boxes):
+            tiles[row] = [(candidates[candidate], part) for candidate, part in parts]
 
-    order = np.argsort(match[same], kind="stable")
-    wanted_blocks = wanted.blocks.of(rows[same][order])
-    held_slices = _slices(held, [(row, *cut) for row, _, cut in cuts])
-    wanted_slices = _slices(wanted, [(row, *cut) for _, row, cut in cuts])
-    covered = np.zeros(len(wanted.blocks), dtype=bool)
-    covered[wanted_blocks] = True
-    covered[wanted.blocks.of(np.unique(wanted_slices.row))] = True
-    held_blocks = held.blocks.of(match[same][order])
-    return Plan(wanted, covered, held_blocks, wanted_blocks, held_slices, wanted_slices)
+    twin = np.full(len(wanted.blocks), -1, dtype=np.int64)
+    twin[wanted.blocks.of(rows[same])] = held.blocks.of(match[same])
+    covered = twin >= 0
+    covered[wanted.blocks.of(ints(list(tiles)))] = True
+    return Plan(wanted, held, covered, twin, tiles)
 
 
 def _slices(manifest: Manifest, cuts: list[tuple[int, tuple[int, ...], tuple[int, ...]]]) -> Slices:
@@ -127,6 +140,6 @@ def _slices(manifest: Manifest, cuts: list[tuple[int, tuple[int, ...], tuple[int
 
 def _compact(blocks: Ints) -> Ints | slice:
     """A range where possible: indexing with one copies nothing and keeps the GIL."""
-    if (np.diff(blocks) == 1).all():
+    if len(blocks) == 1 or (blocks[1:] - blocks[:-1] == 1).all():
         return slice(int(blocks[0]), int(blocks[-1]) + 1)
     return blocks

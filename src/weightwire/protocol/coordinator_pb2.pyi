@@ -35,7 +35,14 @@ class Record(_message.Message):
     def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ...) -> None: ...
 
 class Holder(_message.Message):
-    __slots__ = ("id", "name", "address", "machine", "network", "local_socket", "transports", "nbytes", "stamp")
+    __slots__ = ("id", "name", "address", "machine", "network", "local_socket", "transports", "nbytes", "stamp", "place", "load", "manifest", "whole", "reading")
+    class PlaceEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +52,11 @@ class Holder(_message.Message):
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     NBYTES_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    READING_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     address: str
@@ -54,7 +66,39 @@ class Holder(_message.Message):
     transports: _containers.RepeatedScalarFieldContainer[str]
     nbytes: int
     stamp: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., network: _Optional[str] = ..., local_socket: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., nbytes: _Optional[int] = ..., stamp: _Optional[int] = ...) -> None: ...
+    place: _containers.ScalarMap[str, str]
+    load: float
+    manifest: bytes
+    whole: bool
+    reading: Reading
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., network: _Optional[str] = ..., local_socket: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., nbytes: _Optional[int] = ..., stamp: _Optional[int] = ..., place: _Optional[_Mapping[str, str]] = ..., load: _Optional[float] = ..., manifest: _Optional[bytes] = ..., whole: bool = ..., reading: _Optional[_Union[Reading, _Mapping]] = ...) -> None: ...
+
+class Reading(_message.Message):
+    __slots__ = ("content", "key", "sources", "revision", "avoided", "verified_bytes", "selector", "levels")
+    class SourcesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    AVOIDED_FIELD_NUMBER: _ClassVar[int]
+    VERIFIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SELECTOR_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    content: str
+    key: _containers.RepeatedScalarFieldContainer[int]
+    sources: _containers.ScalarMap[str, int]
+    revision: int
+    avoided: _containers.RepeatedScalarFieldContainer[str]
+    verified_bytes: int
+    selector: str
+    levels: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, content: _Optional[str] = ..., key: _Optional[_Iterable[int]] = ..., sources: _Optional[_Mapping[str, int]] = ..., revision: _Optional[int] = ..., avoided: _Optional[_Iterable[str]] = ..., verified_bytes: _Optional[int] = ..., selector: _Optional[str] = ..., levels: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class AnnounceRequest(_message.Message):
     __slots__ = ("record", "holder")
@@ -95,10 +139,12 @@ class Claim(_message.Message):
     def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., holder_id: _Optional[str] = ..., stamp: _Optional[int] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
-    __slots__ = ("claims",)
+    __slots__ = ("claims", "load")
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
-    def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
+    load: float
+    def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., load: _Optional[float] = ...) -> None: ...
 
 class HeartbeatReply(_message.Message):
     __slots__ = ("forgotten", "heartbeat_seconds")
@@ -125,14 +171,16 @@ class RetireRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Version(_message.Message):
-    __slots__ = ("record", "holders", "variants")
+    __slots__ = ("record", "holders", "variants", "readers")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     VARIANTS_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
     record: Record
     holders: _containers.RepeatedCompositeFieldContainer[Holder]
     variants: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., variants: _Optional[_Iterable[str]] = ...) -> None: ...
+    readers: _containers.RepeatedCompositeFieldContainer[Holder]
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., variants: _Optional[_Iterable[str]] = ..., readers: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ...) -> None: ...
 
 class FindRequest(_message.Message):
     __slots__ = ("name", "network", "seen_tag", "wait_seconds")
@@ -153,6 +201,26 @@ class FindReply(_message.Message):
     version: Version
     tag: str
     def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tag: _Optional[str] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ("name", "reader", "wants_members")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    WANTS_MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    name: Name
+    reader: Holder
+    wants_members: bool
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., reader: _Optional[_Union[Holder, _Mapping]] = ..., wants_members: bool = ...) -> None: ...
+
+class JoinReply(_message.Message):
+    __slots__ = ("reading", "members", "heartbeat_seconds")
+    READING_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    reading: Reading
+    members: _containers.RepeatedCompositeFieldContainer[Holder]
+    heartbeat_seconds: float
+    def __init__(self, reading: _Optional[_Union[Reading, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., heartbeat_seconds: _Optional[float] = ...) -> None: ...
 
 class NextRequest(_message.Message):
     __slots__ = ("model", "after", "after_stamp", "wait_seconds")

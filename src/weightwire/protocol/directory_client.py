@@ -61,9 +61,17 @@ class DirectoryClient:
         reply: pb.AnnounceReply = self._call("Announce", request, patience)
         return reply
 
-    def heartbeat(self, claims: Sequence[pb.Claim]) -> pb.HeartbeatReply:
-        reply: pb.HeartbeatReply = self._call("Heartbeat", pb.HeartbeatRequest(claims=claims), None)
+    def heartbeat(self, claims: Sequence[pb.Claim], load: float | None) -> pb.HeartbeatReply:
+        request = pb.HeartbeatRequest(claims=claims, load=load)
+        reply: pb.HeartbeatReply = self._call("Heartbeat", request, None)
         return reply
+
+    def join(self, request: pb.JoinRequest) -> pb.JoinReply:
+        reply: pb.JoinReply = self._call("Join", request, None)
+        return reply
+
+    def leave(self, claim: pb.Claim) -> None:
+        self._call("Leave", claim, 0)
 
     def withdraw(self, claims: Sequence[pb.Claim], patience: float) -> None:
         self._call("Withdraw", pb.WithdrawRequest(claims=claims), min(patience, BRIEFLY))

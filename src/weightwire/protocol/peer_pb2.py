@@ -12,31 +12,40 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from weightwire.protocol import coordinator_pb2 as weightwire_dot_protocol_dot_coordinator__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eweightwire/protocol/peer.proto\x12\rweightwire.v1\"\xdc\x01\n\x07Request\x12#\n\x04open\x18\x01 \x01(\x0b\x32\x13.weightwire.v1.OpenH\x00\x12\x12\n\x08manifest\x18\x02 \x01(\x0cH\x00\x12(\n\x04read\x18\x03 \x01(\x0b\x32\x18.weightwire.v1.SelectionH\x00\x12*\n\x06\x64igest\x18\x04 \x01(\x0b\x32\x18.weightwire.v1.SelectionH\x00\x12*\n\x06verify\x18\x05 \x01(\x0b\x32\x18.weightwire.v1.SelectionH\x00\x12\x0e\n\x04\x64one\x18\x06 \x01(\x08H\x00\x42\x06\n\x04kind\"l\n\x04Open\x12\r\n\x05nonce\x18\x01 \x01(\x0c\x12\r\n\x05proof\x18\x02 \x01(\x0c\x12\x11\n\tholder_id\x18\x03 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x04 \x01(\t\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\x0f\n\x07pull_id\x18\x06 \x01(\x0c\"1\n\tSelection\x12\x14\n\x0c\x62lock_ranges\x18\x01 \x01(\x0c\x12\x0e\n\x06slices\x18\x02 \x01(\x0c\"\xc1\x01\n\x05Reply\x12)\n\x07refusal\x18\x01 \x01(\x0b\x32\x16.weightwire.v1.RefusalH\x00\x12\'\n\x06opened\x18\x02 \x01(\x0b\x32\x15.weightwire.v1.OpenedH\x00\x12\x12\n\x08manifest\x18\x03 \x01(\x0cH\x00\x12#\n\x04\x64\x61ta\x18\x04 \x01(\x0b\x32\x13.weightwire.v1.DataH\x00\x12\x11\n\x07not_yet\x18\x05 \x01(\x08H\x00\x12\x10\n\x06intact\x18\x06 \x01(\x08H\x00\x42\x06\n\x04kind\"\xa8\x01\n\x07Refusal\x12-\n\x06reason\x18\x01 \x01(\x0e\x32\x1d.weightwire.v1.Refusal.Reason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"^\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x10\n\x0cUNAUTHORIZED\x10\x01\x12\x0c\n\x08NOT_HELD\x10\x02\x12\x0b\n\x07\x43HANGED\x10\x03\x12\x0f\n\x0bUNSUPPORTED\x10\x04\"v\n\x06Opened\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x17\n\x0fmanifest_digest\x18\x02 \x01(\x0c\x12\x16\n\x0e\x63\x61talog_digest\x18\x03 \x01(\x0c\x12\x13\n\x0b\x64igest_kind\x18\x04 \x01(\t\x12\x17\n\x0fmax_piece_bytes\x18\x05 \x01(\x03\"r\n\x04\x44\x61ta\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\x12\x0c\n\x04runs\x18\x02 \x01(\x0c\x12\x0f\n\x07\x64\x65vices\x18\x03 \x01(\x0c\x12,\n\nnixl_agent\x18\x04 \x01(\x0b\x32\x18.weightwire.v1.NixlAgent\x12\x0c\n\x04lent\x18\x05 \x01(\x08\"?\n\tNixlAgent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x10\n\x08metadata\x18\x03 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eweightwire/protocol/peer.proto\x12\rweightwire.v1\x1a%weightwire/protocol/coordinator.proto\"\xdc\x01\n\x07Request\x12#\n\x04open\x18\x01 \x01(\x0b\x32\x13.weightwire.v1.OpenH\x00\x12\x12\n\x08manifest\x18\x02 \x01(\x0cH\x00\x12(\n\x04read\x18\x03 \x01(\x0b\x32\x18.weightwire.v1.SelectionH\x00\x12*\n\x06\x64igest\x18\x04 \x01(\x0b\x32\x18.weightwire.v1.SelectionH\x00\x12*\n\x06verify\x18\x05 \x01(\x0b\x32\x18.weightwire.v1.SelectionH\x00\x12\x0e\n\x04\x64one\x18\x06 \x01(\x08H\x00\x42\x06\n\x04kind\"\xaf\x01\n\x04Open\x12\r\n\x05nonce\x18\x01 \x01(\x0c\x12\r\n\x05proof\x18\x02 \x01(\x0c\x12\x11\n\tholder_id\x18\x03 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x04 \x01(\t\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\x0f\n\x07pull_id\x18\x06 \x01(\x0c\x12&\n\x07inquiry\x18\x07 \x01(\x0b\x32\x13.weightwire.v1.NameH\x00\x12\x0f\n\x05\x64rain\x18\x08 \x01(\x08H\x00\x42\x08\n\x06\x65rrand\"1\n\tSelection\x12\x14\n\x0c\x62lock_ranges\x18\x01 \x01(\x0c\x12\x0e\n\x06slices\x18\x02 \x01(\x0c\"\xb6\x02\n\x05Reply\x12)\n\x07refusal\x18\x01 \x01(\x0b\x32\x16.weightwire.v1.RefusalH\x00\x12\'\n\x06opened\x18\x02 \x01(\x0b\x32\x15.weightwire.v1.OpenedH\x00\x12\x12\n\x08manifest\x18\x03 \x01(\x0cH\x00\x12#\n\x04\x64\x61ta\x18\x04 \x01(\x0b\x32\x13.weightwire.v1.DataH\x00\x12*\n\x07not_yet\x18\x05 \x01(\x0b\x32\x17.weightwire.v1.ProgressH\x00\x12\x10\n\x06intact\x18\x06 \x01(\x08H\x00\x12-\n\tinventory\x18\x07 \x01(\x0b\x32\x18.weightwire.v1.InventoryH\x00\x12+\n\x08\x64raining\x18\x08 \x01(\x0b\x32\x17.weightwire.v1.DrainingH\x00\x42\x06\n\x04kind\"@\n\x08Progress\x12!\n\x04line\x18\x01 \x03(\x0b\x32\x13.weightwire.v1.Mark\x12\x11\n\treceiving\x18\x02 \x01(\x08\"1\n\x04Mark\x12\x11\n\tholder_id\x18\x01 \x01(\t\x12\x16\n\x0everified_bytes\x18\x02 \x01(\x03\"U\n\tInventory\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12(\n\x08versions\x18\x02 \x03(\x0b\x32\x16.weightwire.v1.Version\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"*\n\x08\x44raining\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x0f\n\x07readers\x18\x02 \x01(\x03\"\xa8\x01\n\x07Refusal\x12-\n\x06reason\x18\x01 \x01(\x0e\x32\x1d.weightwire.v1.Refusal.Reason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"^\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x10\n\x0cUNAUTHORIZED\x10\x01\x12\x0c\n\x08NOT_HELD\x10\x02\x12\x0b\n\x07\x43HANGED\x10\x03\x12\x0f\n\x0bUNSUPPORTED\x10\x04\"v\n\x06Opened\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x17\n\x0fmanifest_digest\x18\x02 \x01(\x0c\x12\x16\n\x0e\x63\x61talog_digest\x18\x03 \x01(\x0c\x12\x13\n\x0b\x64igest_kind\x18\x04 \x01(\t\x12\x17\n\x0fmax_piece_bytes\x18\x05 \x01(\x03\"\xb5\x01\n\x04\x44\x61ta\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\x12\x0c\n\x04runs\x18\x02 \x01(\x0c\x12\x0f\n\x07\x64\x65vices\x18\x03 \x01(\x0c\x12,\n\nnixl_agent\x18\x04 \x01(\x0b\x32\x18.weightwire.v1.NixlAgent\x12\x0c\n\x04lent\x18\x05 \x01(\x08\x12)\n\x08progress\x18\x06 \x01(\x0b\x32\x17.weightwire.v1.Progress\x12\x16\n\x0ewaited_seconds\x18\x07 \x01(\x01\"?\n\tNixlAgent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x10\n\x08metadata\x18\x03 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'weightwire.protocol.peer_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_REQUEST']._serialized_start=50
-  _globals['_REQUEST']._serialized_end=270
-  _globals['_OPEN']._serialized_start=272
-  _globals['_OPEN']._serialized_end=380
-  _globals['_SELECTION']._serialized_start=382
-  _globals['_SELECTION']._serialized_end=431
-  _globals['_REPLY']._serialized_start=434
-  _globals['_REPLY']._serialized_end=627
-  _globals['_REFUSAL']._serialized_start=630
-  _globals['_REFUSAL']._serialized_end=798
-  _globals['_REFUSAL_REASON']._serialized_start=704
-  _globals['_REFUSAL_REASON']._serialized_end=798
-  _globals['_OPENED']._serialized_start=800
-  _globals['_OPENED']._serialized_end=918
-  _globals['_DATA']._serialized_start=920
-  _globals['_DATA']._serialized_end=1034
-  _globals['_NIXLAGENT']._serialized_start=1036
-  _globals['_NIXLAGENT']._serialized_end=1099
+  _globals['_REQUEST']._serialized_start=89
+  _globals['_REQUEST']._serialized_end=309
+  _globals['_OPEN']._serialized_start=312
+  _globals['_OPEN']._serialized_end=487
+  _globals['_SELECTION']._serialized_start=489
+  _globals['_SELECTION']._serialized_end=538
+  _globals['_REPLY']._serialized_start=541
+  _globals['_REPLY']._serialized_end=851
+  _globals['_PROGRESS']._serialized_start=853
+  _globals['_PROGRESS']._serialized_end=917
+  _globals['_MARK']._serialized_start=919
+  _globals['_MARK']._serialized_end=968
+  _globals['_INVENTORY']._serialized_start=970
+  _globals['_INVENTORY']._serialized_end=1055
+  _globals['_DRAINING']._serialized_start=1057
+  _globals['_DRAINING']._serialized_end=1099
+  _globals['_REFUSAL']._serialized_start=1102
+  _globals['_REFUSAL']._serialized_end=1270
+  _globals['_REFUSAL_REASON']._serialized_start=1176
+  _globals['_REFUSAL_REASON']._serialized_end=1270
+  _globals['_OPENED']._serialized_start=1272
+  _globals['_OPENED']._serialized_end=1390
+  _globals['_DATA']._serialized_start=1393
+  _globals['_DATA']._serialized_end=1574
+  _globals['_NIXLAGENT']._serialized_start=1576
+  _globals['_NIXLAGENT']._serialized_end=1639
 # @@protoc_insertion_point(module_scope)

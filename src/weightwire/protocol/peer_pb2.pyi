@@ -1,7 +1,9 @@
+from weightwire.protocol import coordinator_pb2 as _coordinator_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -22,20 +24,24 @@ class Request(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("nonce", "proof", "holder_id", "content", "transport", "pull_id")
+    __slots__ = ("nonce", "proof", "holder_id", "content", "transport", "pull_id", "inquiry", "drain")
     NONCE_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PULL_ID_FIELD_NUMBER: _ClassVar[int]
+    INQUIRY_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
     nonce: bytes
     proof: bytes
     holder_id: str
     content: str
     transport: str
     pull_id: bytes
-    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., holder_id: _Optional[str] = ..., content: _Optional[str] = ..., transport: _Optional[str] = ..., pull_id: _Optional[bytes] = ...) -> None: ...
+    inquiry: _coordinator_pb2.Name
+    drain: bool
+    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., holder_id: _Optional[str] = ..., content: _Optional[str] = ..., transport: _Optional[str] = ..., pull_id: _Optional[bytes] = ..., inquiry: _Optional[_Union[_coordinator_pb2.Name, _Mapping]] = ..., drain: bool = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("block_ranges", "slices")
@@ -46,20 +52,58 @@ class Selection(_message.Message):
     def __init__(self, block_ranges: _Optional[bytes] = ..., slices: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("refusal", "opened", "manifest", "data", "not_yet", "intact")
+    __slots__ = ("refusal", "opened", "manifest", "data", "not_yet", "intact", "inventory", "draining")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     OPENED_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     NOT_YET_FIELD_NUMBER: _ClassVar[int]
     INTACT_FIELD_NUMBER: _ClassVar[int]
+    INVENTORY_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     refusal: Refusal
     opened: Opened
     manifest: bytes
     data: Data
-    not_yet: bool
+    not_yet: Progress
     intact: bool
-    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., manifest: _Optional[bytes] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., not_yet: bool = ..., intact: bool = ...) -> None: ...
+    inventory: Inventory
+    draining: Draining
+    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., manifest: _Optional[bytes] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., not_yet: _Optional[_Union[Progress, _Mapping]] = ..., intact: bool = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("line", "receiving")
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    RECEIVING_FIELD_NUMBER: _ClassVar[int]
+    line: _containers.RepeatedCompositeFieldContainer[Mark]
+    receiving: bool
+    def __init__(self, line: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ..., receiving: bool = ...) -> None: ...
+
+class Mark(_message.Message):
+    __slots__ = ("holder_id", "verified_bytes")
+    HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
+    VERIFIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    holder_id: str
+    verified_bytes: int
+    def __init__(self, holder_id: _Optional[str] = ..., verified_bytes: _Optional[int] = ...) -> None: ...
+
+class Inventory(_message.Message):
+    __slots__ = ("proof", "versions", "address")
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    proof: bytes
+    versions: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Version]
+    address: str
+    def __init__(self, proof: _Optional[bytes] = ..., versions: _Optional[_Iterable[_Union[_coordinator_pb2.Version, _Mapping]]] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Draining(_message.Message):
+    __slots__ = ("proof", "readers")
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    proof: bytes
+    readers: int
+    def __init__(self, proof: _Optional[bytes] = ..., readers: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason", "detail")
@@ -96,18 +140,22 @@ class Opened(_message.Message):
     def __init__(self, proof: _Optional[bytes] = ..., manifest_digest: _Optional[bytes] = ..., catalog_digest: _Optional[bytes] = ..., digest_kind: _Optional[str] = ..., max_piece_bytes: _Optional[int] = ...) -> None: ...
 
 class Data(_message.Message):
-    __slots__ = ("digests", "runs", "devices", "nixl_agent", "lent")
+    __slots__ = ("digests", "runs", "devices", "nixl_agent", "lent", "progress", "waited_seconds")
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     NIXL_AGENT_FIELD_NUMBER: _ClassVar[int]
     LENT_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     digests: bytes
     runs: bytes
     devices: bytes
     nixl_agent: NixlAgent
     lent: bool
-    def __init__(self, digests: _Optional[bytes] = ..., runs: _Optional[bytes] = ..., devices: _Optional[bytes] = ..., nixl_agent: _Optional[_Union[NixlAgent, _Mapping]] = ..., lent: bool = ...) -> None: ...
+    progress: Progress
+    waited_seconds: float
+    def __init__(self, digests: _Optional[bytes] = ..., runs: _Optional[bytes] = ..., devices: _Optional[bytes] = ..., nixl_agent: _Optional[_Union[NixlAgent, _Mapping]] = ..., lent: bool = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
 
 class NixlAgent(_message.Message):
     __slots__ = ("name", "generation", "metadata")

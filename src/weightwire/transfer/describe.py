@@ -14,8 +14,8 @@ def describe(node: Node, name: Name, origin: Origin | None, timeout: float) -> V
     """With an `origin`, also list the checkpoint, so that other clients can pull it by name."""
     with Sources(node, name, origin, timeout, Stopwatch("discovery")) as sources:
         catalog = sources.catalog(headers_only=True)
-    version = sources.version
-    if origin is not None and sources.coordinator_reached:
+    version = sources.roster.version
+    if origin is not None and sources.roster.reached:
         version.record.nbytes = catalog.nbytes
         if node.directory.announce(version.record, None, timeout).outcome == AnnounceReply.TAKEN:
             raise Conflict(f"Other bytes are held as {show(name)}: retire it, and resolve again")

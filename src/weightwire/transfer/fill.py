@@ -1,119 +1,104 @@
-"""Filling one destination: which blocks are missing, and the lanes that fetch them.
+"""One destination being filled: which blocks are missing, and the digests of those that are not.
 
-A piece counts only once it is checked. It has one writer: after a failure, every lane has stopped
-before `run` raises, and only then can another source be given what is still missing.
+A block counts only once it is checked, and is never written again after that.
 """
 
-import threading
-from collections import Counter
-from functools import partial
+from collections.abc import Iterable
 
 import numpy as np
 
-from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.catalog import Needs
-from weightwire.layout.columns import Ints, ints
-from weightwire.layout.plan import Piece, Plan, Slices, plan_for
+from weightwire.layout.columns import Ints
+from weightwire.layout.manifest import Manifest
+from weightwire.layout.plan import Plan, Slices, plan_for
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import BufferPool
 from weightwire.memory.digests import Digests
-from weightwire.memory.lanes import run_lanes
 from weightwire.memory.window import digest_blocks, open_window
-from weightwire.telemetry import progress_listener
 from weightwire.transfer.source import Source
-
-Route = list[tuple[Source, Plan]]
-
-_PIECES_PER_LANE = 4  # So that a small model still uses every lane, and all end together.
-_MIN_PIECE_BYTES = 4 * BLOCK_BYTES
 
 
 class Fill:
-    def __init__(self, memory: Memory, needs: Needs, pool: BufferPool) -> None:
+    def __init__(self, memory: Memory, pool: BufferPool) -> None:
         self.memory = memory
-        self.needs = needs
         self.dirty = False
-        self.received: Counter[tuple[str, str]] = Counter()  # Bytes by (address, transport).
-        self._pool = pool
+        self.digests_as_it_goes = False  # For a relay, whose readers wait for each digest.
         self._blocks = memory.manifest.blocks
+        self.digests: Digests = np.zeros(len(self._blocks), dtype=np.uint64)
+        self.digested = np.zeros(len(self._blocks), dtype=bool)
+        self._pool = pool
         self._missing = np.zeros(len(self._blocks), dtype=bool)
-        self._missing[self._blocks.of(needs.reads)] = True
-        self._digests = np.zeros(len(self._blocks), dtype=np.uint64)
-        self._digested = np.zeros(len(self._blocks), dtype=bool)
-        self._lock = threading.Lock()
-        self._listener = progress_listener.get()
+        self._plans: dict[Manifest, Plan] = {}
 
-    @property
-    def missing_bytes(self) -> int:
-        return int(self._blocks.length[self._missing].sum())
+    def want(self, needs: Needs) -> None:
+        self.needs = needs
+        self._missing[needs.order] = True
+
+    def missing(self) -> tuple[Ints, Ints]:
+        """The blocks to read, in order, and their lengths."""
+        blocks = self.needs.order[self._missing[self.needs.order]]
+        return blocks, self._blocks.length[blocks]
 
     def mark_dirty(self) -> None:
         self.dirty = True
 
     def keep_unchanged(self, digests: Digests) -> None:
         """Count as done the blocks that still have these digests."""
-        now = digest_blocks(self.memory, self.memory.placement.digest_kind, self._pool)
-        self._digests, self._digested = now, now == digests
-        self._missing &= ~self._digested
+        self.digests[:] = digest_blocks(self.memory, self.memory.placement.digest_kind, self._pool)
+        self.digested[:] = self.digests == digests
+        self._missing &= ~self.digested
 
     def leave_out(self, rows: Ints) -> None:
         """These rows are filled some other way."""
         self._missing[self._blocks.of(rows)] = False
 
-    def route(self, sources: list[Source]) -> Route | None:
-        """The sources that between them have all that is missing, if they do."""
-        route, uncovered = [], self._missing.copy()
-        for source in sources:
-            plan = plan_for(self.needs, source.manifest)
-            if (uncovered & plan.covered).any():
-                route.append((source, plan))
-                uncovered &= ~plan.covered
-        return None if uncovered.any() else route
+    def plan(self, held: Manifest) -> Plan:
+        if held not in self._plans:
+            self._plans[held] = plan_for(self.needs, held)
+        return self._plans[held]
 
-    def run(self, source: Source, plan: Plan) -> None:
-        """Fetch whatever is missing that this source has."""
-        share = max(self.missing_bytes // (source.lanes * _PIECES_PER_LANE), _MIN_PIECE_BYTES)
-        pieces = plan.pieces(
-            self._missing, min(share, source.max_piece_bytes, self._pool.slot_bytes)
-        )
-        sliced = (piece.wanted.row for piece in pieces if isinstance(piece.wanted, Slices))
-        self._slices_left = Counter(row for rows in sliced for row in rows.tolist())
-        # Slices rewrite their whole shard, so what an earlier source left of it counts no more.
-        rewritten = self._blocks.of(ints(list(self._slices_left)))
-        self._missing[rewritten], self._digested[rewritten] = True, False
-        run_lanes(pieces, partial(self._fetch, source), source.lanes, source.abort)
+    def gains_from(self, held: Manifest) -> bool:
+        return bool((self._missing & self.plan(held).covered).any())
+
+    def is_covered_by(self, sources: Iterable[Source]) -> bool:
+        uncovered = self._missing.copy()
+        for source in sources:
+            uncovered &= ~self.plan(source.manifest).covered
+        return not uncovered.any()
+
+    def max_piece_bytes(self, source: Source) -> int:
+        return min(source.max_piece_bytes, self._pool.slot_bytes)
+
+    def fetch(self, source: Source, blocks: Ints) -> None:
+        """Several threads do this at once, each with blocks of its own."""
+        memory, kind = self.memory, self.memory.placement.digest_kind
+        arrived, fresh = [], source.digest_kind != kind
+        for piece in self.plan(source.manifest).pieces(blocks, self.max_piece_bytes(source)):
+            reach = source.reaches_devices
+            with open_window(memory, piece.wanted, self._pool, reach_devices=reach) as window:
+                digests = source.read(piece.held, window, self.mark_dirty)
+            if isinstance(piece.wanted, Slices):
+                fresh = True
+            else:
+                arrived.append((piece.wanted, digests))
+        if not fresh:
+            for wanted, digests in arrived:
+                self.digests[wanted] = digests
+            self.digested[blocks] = True
+        elif self.digests_as_it_goes:
+            self._digest(blocks)
+        self._missing[blocks] = False
 
     def copy_ties(self) -> None:
         for origin, row in self.needs.copies:
-            if not self._digested[self._blocks.of(np.array([row]))].all():
+            if not self.digested[self._blocks.of(np.array([row]))].all():
                 self.dirty = True
                 self.memory.copy_row(row, self.memory, origin)
 
-    def digests(self) -> Digests:
-        """The table to serve from: the source's digests where they apply, else fresh ones."""
-        rest = np.flatnonzero(~self._digested)
+    def digest_the_rest(self) -> None:
+        self._digest(np.flatnonzero(~self.digested))
+
+    def _digest(self, blocks: Ints) -> None:
         kind = self.memory.placement.digest_kind
-        self._digests[rest] = digest_blocks(self.memory, kind, self._pool, rest)
-        return self._digests
-
-    def _fetch(self, source: Source, piece: Piece) -> None:
-        reach = source.reaches_devices
-        with open_window(self.memory, piece.wanted, self._pool, reach_devices=reach) as window:
-            digests = source.read(piece.held, window, self.mark_dirty)
-        with self._lock:
-            self._count(source, piece, digests)
-
-    def _count(self, source: Source, piece: Piece, digests: Digests) -> None:
-        self.received[source.address, source.transport] += piece.nbytes
-        if isinstance(piece.wanted, Slices):
-            rows = piece.wanted.row.tolist()
-            self._slices_left.subtract(rows)
-            self.leave_out(ints([row for row in set(rows) if not self._slices_left[row]]))
-        else:
-            self._missing[piece.wanted] = False
-            if source.digest_kind == self.memory.placement.digest_kind:
-                self._digests[piece.wanted] = digests
-                self._digested[piece.wanted] = True
-        if self._listener is not None:
-            total = self.memory.manifest.nbytes
-            self._listener(total - self.missing_bytes, total)
+        self.digests[blocks] = digest_blocks(self.memory, kind, self._pool, blocks)
+        self.digested[blocks] = True

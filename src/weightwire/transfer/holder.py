@@ -1,5 +1,6 @@
 """A holder's listening sockets, and a thread for each connection to them."""
 
+import contextlib
 import logging
 import selectors
 import socket
@@ -10,7 +11,8 @@ from weightwire import addresses
 from weightwire.addresses import Address
 from weightwire.errors import InvalidInput, Unavailable
 from weightwire.settings import Settings
-from weightwire.transfer.session import Shop, serve_channel
+from weightwire.transfer.door import serve_channel
+from weightwire.transfer.session import Shop
 from weightwire.transport.channel import Channel, close_in_children
 from weightwire.transport.local import listen_locally
 from weightwire.transport.tcp import tcp_channel
@@ -26,7 +28,8 @@ class HolderServer:
     def __init__(self, shop: Shop) -> None:
         self._shop = shop
         host, tcp = _bind(shop.settings)
-        self.address = str(Address(host, tcp.getsockname()[1]))
+        self.ip, port = tcp.getsockname()[:2]
+        self.address = str(Address(host, port))
         self.local_socket = ""
         self._listeners = [tcp]
         if shop.transports["local"].why_unusable() is None:
@@ -117,11 +120,19 @@ def _bind(settings: Settings) -> tuple[str, socket.socket]:
 
 
 def _route(settings: Settings) -> str:
+    for peer in settings.peers:
+        with contextlib.suppress(OSError):
+            return addresses.route_to(peer)
     try:
+        if settings.peers:  # A Service's name resolves only once one of its pods is ready.
+            return addresses.resolve(socket.gethostname())[0]
         return addresses.route_to(settings.server)
     except OSError as error:
+        whom, setting = f"the coordinator at {settings.server}", "server"
+        if settings.peers:
+            whom, setting = str(settings.peers[0]), "peers"
         raise Unavailable(
-            f"No address of this machine reaches the coordinator at {settings.server} "
-            f"({error.strerror}): check the `server` setting, or name the address that readers "
-            "should dial in the `host` setting (WEIGHTWIRE_HOST)"
+            f"No address of this machine reaches {whom} ({error.strerror}): check the `{setting}` "
+            "setting, or name the address that readers should dial in the `host` setting "
+            "(WEIGHTWIRE_HOST)"
         ) from None

@@ -3,12 +3,15 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from cachetools import LRUCache
 
 from weightwire.errors import InvalidInput
+from weightwire.fabric.load import LoadSampler
 from weightwire.fabric.place import has_rdma, machine_id, network_id
+from weightwire.fabric.topology import find_place
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import BufferPool
@@ -18,29 +21,33 @@ from weightwire.settings import Settings
 from weightwire.transfer import claims
 from weightwire.transfer.holder import HolderServer
 from weightwire.transfer.offer import Offer
+from weightwire.transfer.peers import PeerDirectory
 from weightwire.transfer.presence import Presence
-from weightwire.transfer.session import Shop
+from weightwire.transfer.relay import Relay
+from weightwire.transfer.session import WAIT_SECONDS, Shop
 from weightwire.transport import make_transports
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
 
-_BUFFER_WAIT_SECONDS = 0.1  # After this a reader hears "not yet", and so knows that we are alive.
-
 
 class Node:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.transports = make_transports(loopback_only=not (settings.token or settings.insecure))
+        self.transports = make_transports(settings)
         if (chosen := self.transports.get(settings.transport)) and (why := chosen.why_unusable()):
             raise InvalidInput(f"The transport {chosen.name!r} cannot be used, because {why}")
-        self.directory = DirectoryClient(settings)
+        self._offers: dict[str, Offer] = {}
+        self.directory = (
+            PeerDirectory(settings, self._offers) if settings.peers else DirectoryClient(settings)
+        )
         # Two halves, so that clients that read from each other cannot starve each other.
         self.pool = BufferPool(settings.buffer_bytes // 2, settings.timeout)
-        self._serving_pool = BufferPool(settings.buffer_bytes // 2, _BUFFER_WAIT_SECONDS)
+        self._serving_pool = BufferPool(settings.buffer_bytes // 2, WAIT_SECONDS)
         self.closed = False
         self._lock = threading.Lock()
-        self._offers: dict[str, Offer] = {}
+        self._place = find_place(settings)
+        self._relays: dict[str, Relay] = {}
         self._serving: tuple[HolderServer, Presence] | None = None
         self._manifests: LRUCache[bytes, Manifest] = LRUCache(16)
         self._stamps: LRUCache[tuple[str, str], int] = LRUCache(4096)
@@ -55,30 +62,74 @@ class Node:
             self.require_open()
             if self._serving is None:
                 shop = Shop(
-                    self.settings, self._offers, self.transports, self._serving_pool, self._spoil
+                    self.settings,
+                    self._offers,
+                    self._relays,
+                    self.transports,
+                    self._serving_pool,
+                    self._withdraw,
+                    self._load,
                 )
-                self._serving = HolderServer(shop), Presence(self.directory)
+                server = HolderServer(shop)
+                sampler = LoadSampler(server.ip, self.settings.load_metrics_url)
+                self._serving = server, Presence(self.directory, sampler)
             return self._serving
 
-    def admit_readers(self, offer: Offer) -> Holder:
-        """Serve an offer, and return the entry that the coordinator should list for it."""
+    def listing(self, holder_id: str) -> Holder:
+        """Who and where we are, as the directory lists it."""
+        return Holder(
+            id=holder_id,
+            name=self.settings.name,
+            machine=machine_id(),
+            network=network_id(),
+            place=self._place,
+        )
+
+    def way_in(self, memory: Memory | None) -> Holder:
+        """The rest of the listing of one that serves. Prepares the transports for this memory."""
         server, _ = self.listen()
-        offer.transports = self._transports_for(offer.memory)
+        transports = self._transports_for(memory)
+        return Holder(
+            address=server.address, local_socket=server.local_socket, transports=transports
+        )
+
+    @contextmanager
+    def relaying(self, relay: Relay) -> Iterator[None]:
+        """Around a pull that serves. If it fails, its readers are cut off before anyone writes."""
+        self._relays[relay.id] = relay
+        try:
+            yield
+        except BaseException:
+            if (offer := self._offers.get(relay.id)) is not None:
+                self._cut_off([offer])
+            raise
+        finally:
+            del self._relays[relay.id]
+            relay.settled.set()
+
+    def admit_followers(self, offer: Offer) -> None:
+        """Serve the verified part of an offer that is still being filled."""
+        assert offer.relay is not None
         offer.memory.placement.warm()
         with self._lock:
             self.require_open()
             self._offers[offer.id] = offer
+        if offer.relay.drained:
+            offer.admitting = False
+        offer.relay.settled.set()
+
+    def admit_readers(self, offer: Offer) -> None:
+        """Serve a complete offer. It is then ready to be announced."""
+        listing, manifest = self.listing(offer.id), offer.memory.manifest
+        listing.MergeFrom(self.way_in(offer.memory))
+        listing.nbytes, listing.manifest = manifest.nbytes, manifest.digest
+        listing.whole = offer.whole
+        offer.memory.placement.warm()
+        offer.transports, offer.listing = tuple(listing.transports), listing
+        with self._lock:
+            self.require_open()
+            self._offers[offer.id] = offer
             claims.add(offer, self.release)
-        return Holder(
-            id=offer.id,
-            name=self.settings.name,
-            address=server.address,
-            machine=machine_id(),
-            network=network_id(),
-            local_socket=server.local_socket,
-            transports=offer.transports,
-            nbytes=offer.memory.manifest.nbytes,
-        )
 
     def release(self, offers: Sequence[Offer], timeout: float) -> None:
         offers = [offer for offer in offers if offer.id in self._offers]
@@ -90,11 +141,7 @@ class Node:
             for offer in offers:
                 offer.wait_for_pulls(deadline - time.monotonic())
         finally:
-            for offer in offers:
-                for name in offer.cut_off() & set(offer.transports):
-                    self.transports[name].revoke()
-                self._offers.pop(offer.id, None)
-                claims.remove(offer)
+            self._cut_off(offers)
 
     def stop_serving(self, timeout: float) -> None:
         try:
@@ -138,17 +185,27 @@ class Node:
             with self._lock:
                 self._stamps[record.name.model, record.name.version] = record.stamp
 
-    def _spoil(self, offer: Offer) -> None:
-        if (serving := self._serving) is not None:
-            serving[1].withdraw([offer], self.settings.stall_timeout)
+    def _cut_off(self, offers: Sequence[Offer]) -> None:
+        for offer in offers:
+            for name in offer.cut_off() & set(offer.transports):
+                self.transports[name].revoke()
+            self._offers.pop(offer.id, None)
+            claims.remove(offer)
 
-    def _transports_for(self, memory: Memory) -> tuple[str, ...]:
+    def _withdraw(self, offers: Sequence[Offer]) -> None:
+        if (serving := self._serving) is not None:
+            serving[1].withdraw(offers, self.settings.stall_timeout)
+
+    def _load(self) -> float | None:
+        return serving[1].load if (serving := self._serving) is not None else None
+
+    def _transports_for(self, memory: Memory | None) -> tuple[str, ...]:
         setting, offered = self.settings.transport, []
         for name, transport in self.transports.items():
             if (setting not in ("auto", name) and name != "tcp") or transport.why_unusable():
                 continue
             # Where no reader would choose it by itself, the first that insists pays for it.
-            if setting == name or has_rdma() or len(memory.placement.device_rows):
+            if memory and (setting == name or has_rdma() or len(memory.placement.device_rows)):
                 try:
                     transport.prepare(memory)
                 except LinkError as error:

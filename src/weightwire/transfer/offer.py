@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import Digests
-from weightwire.protocol.coordinator_pb2 import Claim, Record
+from weightwire.protocol.coordinator_pb2 import Claim, Holder, Record
 from weightwire.protocol.peer_pb2 import Open
+from weightwire.transfer.relay import Relay
 from weightwire.transport.channel import Channel
 
 
@@ -19,7 +20,10 @@ class Offer:
     memory: Memory
     digests: Digests  # Of the kind that the memory's placement names.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    relay: Relay | None = None  # For one that is, or was, filled by a pull.
+    whole: bool = True  # It has every tensor of the version.
     transports: tuple[str, ...] = ()
+    listing: Holder | None = None  # Once it is complete.
     admitting: bool = True
     spoiled: str = ""  # What was found to have happened to its bytes.
     _pulls: dict[Channel, Open] = field(default_factory=dict)
@@ -29,12 +33,24 @@ class Offer:
     def claim(self) -> Claim:
         return Claim(name=self.record.name, holder_id=self.id, stamp=self.record.stamp)
 
+    @property
+    def pulls(self) -> int:
+        with self._changed:
+            return len({pull.pull_id for pull in self._pulls.values()})
+
+    def listed_with(self, load: float | None) -> Holder:
+        holder = Holder(load=load)
+        holder.MergeFrom(self.listing or Holder())
+        return holder
+
     def admit(self, channel: Channel, request: Open) -> bool:
         """A pull that is under way may add channels even after the doors have closed."""
         with self._changed:
             known = (pull.pull_id for pull in self._pulls.values())
             if admitted := self.admitting or request.pull_id in known:
                 self._pulls[channel] = request
+                if self.relay is not None:
+                    self.relay.followed = True
             return admitted
 
     def leave(self, channel: Channel) -> None:

@@ -14,19 +14,14 @@ from weightwire.layout.plan import Selection
 from weightwire.memory.digests import KINDS, SUM64, Digests
 from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window
-from weightwire.protocol import auth, greeting, selections
+from weightwire.protocol import selections
 from weightwire.protocol.coordinator_pb2 import Holder
-from weightwire.protocol.peer_pb2 import Data, Open, Opened, Refusal, Reply, Request
-from weightwire.telemetry import printable
+from weightwire.protocol.peer_pb2 import Data, Open, Opened, Progress, Reply, Request
+from weightwire.transfer.handshake import ask, shake_hands
 from weightwire.transfer.node import Node
+from weightwire.transfer.source import NotYet, Stuck
 from weightwire.transport.base import Transport, Unreadable
 from weightwire.transport.channel import Channel, LinkError
-
-
-class Refused(LinkError):
-    def __init__(self, reason: Refusal.Reason, detail: str) -> None:
-        super().__init__(printable(detail[:500]), lasting=True)
-        self.reason = reason
 
 
 class PeerSource:
@@ -35,9 +30,12 @@ class PeerSource:
     def __init__(
         self, node: Node, holder: Holder, transport: Transport, content: str, timeout: float
     ) -> None:
-        self.address = holder.address
+        self.id, self.name, self.address = holder.id, holder.name, holder.address
         self.transport = transport.name
         self.lanes = transport.lanes()
+        self.progress = Progress()
+        self.latency = float("inf")
+        self.answered = False
         self._node, self._holder, self._transport = node, holder, transport
         self._timeout = timeout
         self._patience = min(node.settings.stall_timeout, timeout)
@@ -51,9 +49,10 @@ class PeerSource:
         self._aborted = False
         self._channels: list[Channel] = []
         self._idle: list[Channel] = []
+        self._moved_at = time.monotonic()
 
-    def open(self) -> None:
-        channel, opened = self._dial()
+    def open(self, seconds: float) -> None:
+        channel, opened = self._dial(seconds)
         if opened.digest_kind not in KINDS:
             raise LinkError("it uses digests that this weightwire lacks: upgrade it", lasting=True)
         self.digest_kind = opened.digest_kind
@@ -65,9 +64,16 @@ class PeerSource:
         self._idle.append(channel)
 
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
+        def not_yet(progress: Progress) -> None:
+            self._require_movement(progress)
+            raise NotYet
+
         wanted = selections.encode(selection)
         with self._channel() as channel:
-            data = self._ask(channel, Request(read=wanted), "data").data
+            asked_at = time.monotonic()
+            data = ask(channel, Request(read=wanted), "data", not_yet).data
+            self._moved_at, self.progress = time.monotonic(), data.progress
+            self.latency = min(self.latency, self._moved_at - asked_at - data.waited_seconds)
             expected = _digests_in(data)
             if len(expected) != len(window.runs):
                 raise LinkError("it sent the wrong number of digests", lasting=True)
@@ -111,30 +117,31 @@ class PeerSource:
         try:
             channel = self._idle.pop()
         except IndexError:
-            channel, _ = self._dial()
-        yield channel
+            channel, _ = self._dial(min(self._node.settings.dial_timeout, self._patience))
+        try:
+            yield channel
+        except NotYet:
+            self._idle.append(channel)
+            raise
         self._idle.append(channel)  # Not after a failure, which may leave it in mid-message.
 
-    def _dial(self) -> tuple[Channel, Opened]:
-        channel = self._transport.dial(self._holder, self._patience)
+    def _dial(self, seconds: float) -> tuple[Channel, Opened]:
+        def not_yet(progress: Progress) -> None:
+            self.answered = True
+            self._require_movement(progress)
+
+        began = time.monotonic()
+        channel = self._transport.dial(self._holder, seconds)
+        # Before any bytes queue on the link, this is the truest round trip that there will be.
+        self.latency = min(self.latency, time.monotonic() - began)
         with self._lock:
             self._channels.append(channel)
             if self._aborted:
                 channel.abort()
-        magic, version, theirs = greeting.GREETING.unpack(
-            channel.receive_bytes(greeting.GREETING.size)
-        )
-        if magic != greeting.MAGIC:
-            raise LinkError("what answers there is not a weightwire holder", lasting=True)
-        if version != greeting.PROTOCOL_VERSION:
-            raise LinkError(f"it speaks protocol {version}: upgrade weightwire here", lasting=True)
-        token, ours = self._node.settings.token, secrets.token_bytes(greeting.NONCE_BYTES)
-        request = Request(open=self._request)
-        request.open.nonce, request.open.proof = ours, auth.reader_proof(token, theirs, ours)
-        opened = self._ask(channel, request, "opened", greeting.MAX_OPEN_BYTES).opened
-        if not auth.matches(opened.proof, auth.holder_proof(token, theirs, ours)):
-            raise Refused(Refusal.UNAUTHORIZED, "it cannot prove that it has the token")
-        return channel, opened
+        reply = shake_hands(channel, self._node.settings.token, self._request, "opened", not_yet)
+        self.answered = True
+        channel.set_patience(self._patience)
+        return channel, reply.opened
 
     def _manifest(self, channel: Channel, digest: bytes) -> Manifest:
         if (manifest := self._node.known_manifest(digest)) is None:
@@ -148,21 +155,22 @@ class PeerSource:
             self._node.remember_manifest(manifest)
         return manifest
 
-    def _ask(
-        self, channel: Channel, request: Request, kind: str, limit: int = greeting.MAX_REPLY_BYTES
-    ) -> Reply:
+    def _ask(self, channel: Channel, request: Request, kind: str) -> Reply:
         deadline = time.monotonic() + self._timeout
-        while True:
-            channel.send(request)
-            reply = channel.receive(Reply, limit)
-            if (answer := reply.WhichOneof("kind")) == kind:
-                return reply
-            if answer == "refusal":
-                raise Refused(reply.refusal.reason, reply.refusal.detail)
-            if answer != "not_yet":
-                raise LinkError("it answered another question than was asked")
+
+        def not_yet(_: Progress) -> None:
             if time.monotonic() > deadline:
                 raise LinkError(f"it had no free buffer for {self._timeout:g} s")
+
+        return ask(channel, request, kind, not_yet)
+
+    def _require_movement(self, progress: Progress) -> None:
+        """Only the first reader below a standstill gives up, or a whole chain would scatter."""
+        now, before, self.progress = time.monotonic(), self.progress, progress
+        if progress.receiving or progress.line[:1] != before.line[:1]:
+            self._moved_at = now
+        elif now - self._moved_at > self._patience:
+            raise Stuck(f"it answered, but had nothing to send for {self._patience:.3g} s")
 
 
 def _digests_in(data: Data) -> Digests:

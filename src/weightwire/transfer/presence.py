@@ -1,4 +1,4 @@
-"""Keeps a client's offers listed: one heartbeat for all, and an announcement for any forgotten."""
+"""Keeps a client's offers listed: one heartbeat for all, with its load, and announcements again."""
 
 import logging
 import random
@@ -6,10 +6,12 @@ import threading
 from collections.abc import Sequence
 
 from weightwire.errors import WeightwireError
-from weightwire.protocol.coordinator_pb2 import AnnounceReply, Holder
+from weightwire.fabric.load import LoadSampler
+from weightwire.protocol.coordinator_pb2 import AnnounceReply
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import show
 from weightwire.transfer.offer import Offer
+from weightwire.transfer.peers import PeerDirectory
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +19,10 @@ _RETRY_SECONDS = 1.0
 
 
 class Presence:
-    def __init__(self, directory: DirectoryClient) -> None:
-        self._directory = directory
-        self._listed: dict[Offer, Holder] = {}
+    def __init__(self, directory: DirectoryClient | PeerDirectory, sampler: LoadSampler) -> None:
+        self.load: float | None = None
+        self._directory, self._sampler = directory, sampler
+        self._listed: set[Offer] = set()
         self._interval = _RETRY_SECONDS
         self._stopped = threading.Event()
         self._thread = threading.Thread(
@@ -27,33 +30,33 @@ class Presence:
         )
         self._thread.start()
 
-    def announce(self, offer: Offer, holder: Holder, patience: float | None) -> AnnounceReply:
-        reply = self._directory.announce(offer.record, holder, patience)
+    def announce(self, offer: Offer, patience: float | None) -> AnnounceReply:
+        reply = self._directory.announce(offer.record, offer.listed_with(self.load), patience)
         self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
         if reply.outcome == AnnounceReply.ACCEPTED:
             offer.record = reply.record
-            self.keep_listed(offer, holder)
+            self.keep_listed(offer)
         return reply
 
-    def announce_or_give_up(self, offer: Offer, holder: Holder) -> None:
+    def announce_or_give_up(self, offer: Offer) -> None:
         """For an offer whose bytes are right whatever has become of its name since."""
-        outcome = self.announce(offer, holder, None).outcome
+        outcome = self.announce(offer, None).outcome
         if outcome != AnnounceReply.ACCEPTED:
             fate = "retired" if outcome == AnnounceReply.RETIRED else "published with other bytes"
             log.info("No longer serving %s, which was %s.", show(offer.record.name), fate)
             offer.admitting = False
-            self._listed.pop(offer, None)
+            self._listed.discard(offer)
 
-    def keep_listed(self, offer: Offer, holder: Holder) -> None:
+    def keep_listed(self, offer: Offer) -> None:
         """Leave it to the heartbeats, which also announce an offer that never was."""
-        self._listed[offer] = holder
+        self._listed.add(offer)
         if not offer.admitting:  # It was withdrawn while its announcement was on the way.
             self.withdraw([offer], _RETRY_SECONDS)
 
     def withdraw(self, offers: Sequence[Offer], patience: float) -> None:
         for offer in offers:
             offer.admitting = False
-            self._listed.pop(offer, None)
+            self._listed.discard(offer)
         try:
             self._directory.withdraw([offer.claim for offer in offers], patience)
         except WeightwireError as error:
@@ -64,11 +67,12 @@ class Presence:
         self._stopped.set()
 
     def _keep_beating(self) -> None:
-        failing = False
+        failing, self.load = False, self._sampler.sample()
         while True:
             pause = min(self._interval, _RETRY_SECONDS) if failing else self._interval
             if self._stopped.wait(random.uniform(0.8, 1) * pause):
                 return
+            self.load = self._sampler.sample()
             try:
                 self._beat()
                 failing = False
@@ -80,9 +84,9 @@ class Presence:
     def _beat(self) -> None:
         """A call of its own, so that no variable keeps released tensors alive between beats."""
         if listed := self._listed.copy():
-            reply = self._directory.heartbeat([offer.claim for offer in listed])
+            reply = self._directory.heartbeat([offer.claim for offer in listed], self.load)
             self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
             forgotten = set(reply.forgotten)
-            for offer, holder in listed.items():
+            for offer in listed:
                 if offer.id in forgotten and offer.admitting:
-                    self.announce_or_give_up(offer, holder)
+                    self.announce_or_give_up(offer)

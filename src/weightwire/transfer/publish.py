@@ -42,15 +42,15 @@ def publish(node: Node, name: Name, tensors: object, metadata_json: str) -> Hold
 
     clock.switch("publication")
     offer = Offer(record, catalog, memory, digests)
-    entry = node.admit_readers(offer)
+    node.admit_readers(offer)
     listed = False
     try:
-        reply = presence.announce(offer, entry, node.settings.timeout)
+        reply = presence.announce(offer, node.settings.timeout)
         their_kind = reply.record.content.partition(":")[0]
         if reply.outcome == AnnounceReply.TAKEN and their_kind != kind and their_kind in KINDS:
             # The same bytes have another id on a host than on a device.
             record.content = content(their_kind, digest_blocks(memory, their_kind, node.pool))
-            reply = presence.announce(offer, entry, node.settings.timeout)
+            reply = presence.announce(offer, node.settings.timeout)
         if not (listed := reply.outcome == AnnounceReply.ACCEPTED):
             raise Conflict(
                 f"Other bytes are already held as {show(name)}: publish under a new version, "

@@ -7,12 +7,14 @@ overlap and disagree, and sources that leave a gap.
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from weightwire.errors import (
+    Conflict,
     InvalidInput,
     LayoutMismatch,
     TransferFailed,
@@ -21,6 +23,7 @@ from weightwire.errors import (
     WeightwireError,
     first_few,
 )
+from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.catalog import Needs, catalog_rows, needs_of
 from weightwire.layout.columns import Ints, ints
 from weightwire.layout.manifest import Manifest
@@ -42,6 +45,7 @@ from weightwire.transfer.offer import Offer
 from weightwire.transfer.results import Report, SourceReport
 from weightwire.transfer.source import Source
 from weightwire.transfer.sources import Sources
+from weightwire.transfer.wire import Wire
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
@@ -64,11 +68,12 @@ def pull(
         serve = serve and _can_serve(node, sources)
         clock.switch("planning")
         job = _Pull(node, sources, timeout, clock)
-        fill = job.plan(given)
-        with claims.filling(fill.memory):
-            job.write(fill)
-            sources.close()
-            offer = job.offer(fill) if serve else None
+        with node.relaying(sources.relay) if serve else nullcontext():
+            fill = job.plan(given, serve)
+            with claims.filling(fill.memory):
+                job.write(fill)
+                sources.close()
+                offer = job.announce(fill) if serve else None
 
     node.remember_stamp((offer or sources).record)
     stages = clock.read()
@@ -77,7 +82,10 @@ def pull(
         wire_bytes=job.received.total(),
         seconds=sum(stages.values()),
         stages=stages,
-        sources=tuple(SourceReport(*source, nbytes) for source, nbytes in job.received.items()),
+        sources=tuple(
+            SourceReport(address, transport, nbytes, holder)
+            for (address, transport, holder), nbytes in job.received.items()
+        ),
         fallbacks=tuple(sources.fallbacks),
     )
     log.info("Pulled %s: %s", show(name), report)
@@ -91,7 +99,7 @@ def _can_serve(node: Node, sources: Sources) -> bool:
     try:
         node.listen()
     except (Unavailable, InvalidInput) as error:
-        if sources.coordinator_reached:
+        if sources.roster.reached:
             raise
         log.warning("%s. Not serving this checkpoint.", error)
         return False
@@ -100,28 +108,56 @@ def _can_serve(node: Node, sources: Sources) -> bool:
 
 class _Pull:
     def __init__(self, node: Node, sources: Sources, timeout: float, clock: Stopwatch) -> None:
-        self.received: Counter[tuple[str, str]] = Counter()
+        self.received: Counter[tuple[str, str, str]] = Counter()
         self._node, self._sources, self._timeout, self._clock = node, sources, timeout, clock
         self._already_held: Offer | None = None
+        self._offer: Offer | None = None
 
-    def plan(self, given: Given | None) -> Fill:
+    def plan(self, given: Given | None, serve: bool) -> Fill:
         sources = self._sources
-        if given is None:
-            sources.digest_kind = XXH3
-            catalog = sources.catalog()
-            return Fill(allocate_for(catalog), needs_of(catalog, catalog, False), self._node.pool)
-        memory = given.memory
-        sources.digest_kind = memory.placement.digest_kind
-        in_the_way = claims.offers_over(memory)
+        in_the_way = [] if given is None else claims.offers_over(given.memory)
         sources.excluded = {offer.id for offer in in_the_way}
-        for offer in in_the_way:
-            if (
-                offer.record.content == sources.record.content
-                and offer.memory.placement.key == memory.placement.key
-            ):
-                self._already_held = offer
-        catalog = self._already_held.catalog if self._already_held else sources.catalog()
-        return Fill(memory, needs_of(memory.manifest, catalog, given.is_module), self._node.pool)
+        self._join(given and given.memory, serve)
+        if given is None:
+            catalog = sources.catalog()
+            memory = allocate_for(catalog)
+        else:
+            memory = given.memory
+            for offer in in_the_way:
+                if (
+                    offer.record.content == sources.record.content
+                    and offer.memory.placement.key == memory.placement.key
+                ):
+                    self._already_held = offer
+            held = self._already_held
+            catalog = held.catalog if held else sources.catalog(memory.manifest)
+        fill = Fill(memory, self._node.pool)
+        if serve:  # Before the slow part of planning, so that all who follow plan at the same time.
+            self._admit_followers(fill, catalog)
+        fill.want(needs_of(memory.manifest, catalog, given is not None and given.is_module))
+        return fill
+
+    def _join(self, memory: Memory | None, serve: bool) -> None:
+        me = self._sources.roster.me
+        me.nbytes = self._sources.record.nbytes if memory is None else memory.manifest.nbytes
+        if memory is not None:
+            me.manifest = memory.manifest.digest
+            self._node.remember_manifest(memory.manifest)  # A relay's is the same.
+        if memory is not None and len(memory.placement.tangled_rows):
+            me.manifest = me.id.encode()  # Such rows come first, but a relay would have them last.
+        elif serve:
+            me.MergeFrom(self._node.way_in(memory))
+        self._sources.join(XXH3 if memory is None else memory.placement.digest_kind)
+
+    def _admit_followers(self, fill: Fill, catalog: Manifest) -> None:
+        record, relay = Record(), self._sources.relay
+        record.CopyFrom(self._sources.record)
+        record.nbytes = catalog.nbytes
+        self._offer = Offer(record, catalog, fill.memory, fill.digests, relay.id, relay)
+        self._offer.transports = tuple(self._sources.roster.me.transports)
+        fill.digests_as_it_goes = True
+        relay.watch(fill.digested)
+        self._node.admit_followers(self._offer)
 
     def write(self, fill: Fill) -> None:
         memory, sources = fill.memory, self._sources
@@ -133,21 +169,23 @@ class _Pull:
             for pair in fill.needs.contested:
                 self._require_equal(fill.needs, ints(pair))
         tangled = memory.placement.tangled_rows
-        rehearsed = self._rehearse(fill, tangled) if len(tangled) and fill.missing_bytes else None
-        sources.until(fill.route)
+        is_due = len(tangled) and len(fill.missing()[0])
+        rehearsed = self._rehearse(fill, tangled) if is_due else None
+        sources.cover(fill)
 
         with self._clock.during("publication"):
             claims.release_offers_over(memory, self._timeout)
         sources.began_writing = True
-        sources.note_progress()
         try:
-            self._fetch(fill)
+            self._fetch(fill, is_main=True)
             self._clock.switch("apply")
             if rehearsed is not None:
                 fill.mark_dirty()
                 for place, row in enumerate(tangled.tolist()):
                     memory.copy_row(row, rehearsed, place)
             fill.copy_ties()
+            if self._offer is not None and self._offer.spoiled:  # One of our readers noticed.
+                raise Conflict(f"{self._offer.spoiled}, so something else writes to it")
         except (
             WeightwireError,
             OSError,
@@ -160,36 +198,30 @@ class _Pull:
             )
             raise TransferFailed(f"{error}. The destination {state}", fill.dirty) from cause
 
-    def offer(self, fill: Fill) -> Offer:
+    def announce(self, fill: Fill) -> Offer:
+        offer, roster = self._offer, self._sources.roster
+        assert offer is not None
         self._clock.switch("digests")
-        record = Record()
-        record.CopyFrom(self._sources.record)
-        record.nbytes = fill.needs.catalog.nbytes
-        offer = Offer(record, fill.needs.catalog, fill.memory, fill.digests())
+        fill.digest_the_rest()
+        self._sources.relay.advance(COMPLETE)
         self._clock.switch("publication")
-        entry = self._node.admit_readers(offer)
+        offer.whole = fill.needs.whole
+        self._node.admit_readers(offer)
         _, presence = self._node.listen()
-        presence.keep_listed(offer, entry)
+        presence.keep_listed(offer)
         try:
-            if self._sources.coordinator_reached:
-                presence.announce_or_give_up(offer, entry)
+            if roster.reached and offer.admitting:
+                roster.leave(announced=True)
+                presence.announce_or_give_up(offer)
         except (Unavailable, Unauthorized) as error:  # The weights are right all the same.
-            log.warning("%s. Announcing %s later.", error, show(record.name))
+            log.warning("%s. Announcing %s later.", error, show(offer.record.name))
         return offer
 
-    def _fetch(self, fill: Fill) -> None:
-        least_missing = fill.missing_bytes
-        while fill.missing_bytes:
-            source, plan = self._sources.until(fill.route)[0]
-            try:
-                with self._clock.during("wire"):
-                    fill.run(source, plan)
-            except LinkError as error:
-                self._sources.failed(source, error)
-            if fill.missing_bytes < least_missing:
-                least_missing = fill.missing_bytes
-                self._sources.note_progress()
-        self.received += fill.received
+    def _fetch(self, fill: Fill, *, is_main: bool) -> None:
+        wire = Wire(fill, self._sources, is_main=is_main)
+        with self._clock.during("wire"):
+            wire.run()
+        self.received += wire.received
 
     def _require_equal(self, needs: Needs, rows: Ints) -> None:
         """Two names are one tensor here and two in the version. Compare them by their digests."""
@@ -199,18 +231,23 @@ class _Pull:
             for source in sources:
                 plans = [plan_for(one, source.manifest) for one in each]
                 if all(plan.covered.all() for plan in plans):
-                    pieces = (plan.pieces(plan.covered, source.max_piece_bytes) for plan in plans)
+                    blocks = np.arange(len(plans[0].covered))
+                    pieces = (plan.pieces(blocks, source.max_piece_bytes) for plan in plans)
                     try:
                         a, b = ([source.digests(p.held).tobytes() for p in ps] for ps in pieces)
                     except LinkError as error:
-                        self._sources.failed(source, error)
+                        self._sources.drop(source, error)
                     else:
-                        if a != b and not any(len(plan.held_slices.row) for plan in plans):
+                        if a != b and not any(plan.tiles for plan in plans):
                             raise _disagreement(needs, rows)
                         return a == b
             return None
 
-        if not self._sources.until(ask):
+        def has_both(held: Manifest) -> bool:
+            return all(plan_for(one, held).covered.all() for one in each)
+
+        # A relay of our own layout has the same tie, so it could not tell us.
+        if not self._sources.ask_complete(ask, has_both):
             # Equal bytes have other digests when they are cut differently, so only they can tell.
             pair = self._fetch_apart(needs, rows)
             first, second = np.split(digest_blocks(pair, XXH3, self._node.pool), 2)
@@ -220,8 +257,9 @@ class _Pull:
     def _fetch_apart(self, needs: Needs, rows: Ints) -> Memory:
         apart = needs.wanted.untied(rows)
         fetched = allocate_for(apart, on_disk=self._too_large(apart))
-        fill = Fill(fetched, needs_of(apart, needs.catalog, False), self._node.pool)
-        self._fetch(fill)
+        fill = Fill(fetched, self._node.pool)
+        fill.want(needs_of(apart, needs.catalog, False))
+        self._fetch(fill, is_main=False)
         fill.copy_ties()
         return fetched
 

@@ -15,6 +15,11 @@ class SourceReport:
     address: str
     transport: str  # "tcp", "local", "nixl" or "storage".
     nbytes: int
+    name: str  # The holder's `name` setting, or "storage".
+
+    def __str__(self) -> str:
+        who = self.address if self.transport == "storage" else f"{self.name} at {self.address}"
+        return f"{who} ({self.transport}, {format_bytes(self.nbytes)})"
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Report:
     def __str__(self) -> str:
         text = f"{format_bytes(self.nbytes)} in {self.seconds:.3f} s"
         if self.sources:
-            origins = ", ".join(f"{s.address} ({s.transport})" for s in self.sources)
+            origins = ", ".join(map(str, self.sources))
             text += f" at {format_bytes(self.wire_bytes / self.seconds)}/s from {origins}"
         return printable("; ".join((text, *self.fallbacks)))
 

@@ -1,30 +1,35 @@
-"""The holder's side of one connection: admit the reader, then answer until it hangs up.
+"""The holder's answers to one admitted reader.
 
 This runs beside a trainer or an engine that keeps the GIL busy, where each release of the GIL costs
 5 ms. So answering for whole blocks of plain tensors only slices tables that already exist.
 """
 
 import logging
-import secrets
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.blocks import BLOCK_BYTES
+from weightwire.layout.columns import Ints
 from weightwire.layout.plan import Selection, Slices
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
 from weightwire.memory.digests import SUM64, Digests
 from weightwire.memory.window import Window, digest_blocks, open_window
-from weightwire.protocol import auth, greeting, selections
+from weightwire.protocol import greeting, selections
 from weightwire.protocol.names import show
-from weightwire.protocol.peer_pb2 import Data, Open, Opened, Refusal, Reply, Request
+from weightwire.protocol.peer_pb2 import Data, Mark, Progress, Refusal, Reply, Request
 from weightwire.settings import Settings
 from weightwire.transfer.offer import Offer
+from weightwire.transfer.relay import Relay
 from weightwire.transport.base import Transport
 from weightwire.transport.channel import Channel, LinkError
 
 log = logging.getLogger(__name__)
+
+WAIT_SECONDS = 0.1  # After this a reader hears "not yet", and so knows that we are alive.
 
 
 @dataclass(frozen=True)
@@ -33,64 +38,25 @@ class Shop:
 
     settings: Settings
     offers: Mapping[str, Offer]
+    relays: Mapping[str, Relay]  # The pulls under way, even those that have no offer yet.
     transports: Mapping[str, Transport]
     pool: BufferPool
-    withdraw: Callable[[Offer], None]
+    withdraw: Callable[[Sequence[Offer]], None]
+    load: Callable[[], float | None]
 
 
-class _Refuse(Exception):
+class Refuse(Exception):
     def __init__(self, reason: Refusal.Reason, detail: str) -> None:
         self.refusal = Refusal(reason=reason, detail=detail)
 
 
-def serve_channel(channel: Channel, shop: Shop) -> None:
-    try:
-        try:
-            _admit_and_answer(channel, shop)
-        except _Refuse as refuse:
-            channel.send(Reply(refusal=refuse.refusal))
-    except LinkError as error:
-        log.debug("A reader left: %s", error)  # Also how every finished pull ends.
-
-
-def _admit_and_answer(channel: Channel, shop: Shop) -> None:
-    nonce = secrets.token_bytes(greeting.NONCE_BYTES)
-    channel.send_bytes(greeting.GREETING.pack(greeting.MAGIC, greeting.PROTOCOL_VERSION, nonce))
-    request: Open = channel.receive(Request, greeting.MAX_OPEN_BYTES).open
-    token = shop.settings.token
-    if not auth.matches(request.proof, auth.reader_proof(token, nonce, request.nonce)):
-        raise _Refuse(Refusal.UNAUTHORIZED, "it has another token")
-    offer = shop.offers.get(request.holder_id)
-    if not (offer and offer.record.content == request.content and offer.admit(channel, request)):
-        if offer and offer.spoiled:
-            raise _Refuse(Refusal.CHANGED, offer.spoiled)
-        raise _Refuse(Refusal.NOT_HELD, "it no longer holds the version, or is another process now")
-    try:
-        if request.transport not in offer.transports:
-            raise _Refuse(Refusal.UNSUPPORTED, "it does not serve over this transport")
-        opened = Opened(
-            proof=auth.holder_proof(token, nonce, request.nonce),
-            manifest_digest=offer.memory.manifest.digest,
-            catalog_digest=offer.catalog.digest,
-            digest_kind=offer.memory.placement.digest_kind,
-            max_piece_bytes=shop.pool.slot_bytes,
-        )
-        channel.send(Reply(opened=opened))
-        session = _Session(channel, shop, offer, shop.transports[request.transport])
-        while True:
-            session.answer(
-                channel.receive(Request, greeting.MAX_REQUEST_BYTES, shop.settings.timeout)
-            )
-    finally:
-        offer.leave(channel)
-
-
 @dataclass
-class _Session:
+class Session:
     channel: Channel
     shop: Shop
     offer: Offer
     transport: Transport
+    waited: float = 0
 
     def answer(self, request: Request) -> None:
         kind = request.WhichOneof("kind")
@@ -99,15 +65,37 @@ class _Session:
                 self._send_manifest(request.manifest)
             elif kind in ("read", "digest", "verify"):
                 selection = selections.decode(getattr(request, kind), self.offer.memory.manifest)
-                getattr(self, f"_{kind}")(selection)
+                if self._is_verified(selection):
+                    getattr(self, f"_{kind}")(selection)
+                else:
+                    self.channel.send(Reply(not_yet=self._progress()))
             else:
                 raise ValueError("it is of a kind that this holder does not know")
         except NoFreeBuffer:
-            self.channel.send(Reply(not_yet=True))
+            progress = self._progress()
+            progress.receiving = True  # The wait for a buffer, too, is bounded elsewhere.
+            self.channel.send(Reply(not_yet=progress))
         except ValueError as error:
-            raise _Refuse(
-                Refusal.UNSUPPORTED, f"it cannot answer the request, as {error}"
-            ) from None
+            raise Refuse(Refusal.UNSUPPORTED, f"it cannot answer the request, as {error}") from None
+
+    def _is_verified(self, selection: Selection) -> bool:
+        if (relay := self.offer.relay) is None or relay.complete:
+            self.waited = 0
+            return True
+        began = time.monotonic()
+        verified = relay.wait_for(self._blocks_under(selection), WAIT_SECONDS)
+        self.waited = time.monotonic() - began
+        return verified
+
+    def _blocks_under(self, selection: Selection) -> Ints | slice:
+        if isinstance(selection, Slices):
+            return selection.blocks_cut_from(self.offer.memory.manifest)
+        return selection
+
+    def _progress(self) -> Progress:
+        if self.offer.relay is None:
+            return Progress(line=[Mark(holder_id=self.offer.id, verified_bytes=COMPLETE)])
+        return self.offer.relay.progress()
 
     def _send_manifest(self, digest: bytes) -> None:
         for manifest in (self.offer.memory.manifest, self.offer.catalog):
@@ -123,12 +111,17 @@ class _Session:
         with open_window(memory, selection, self.shop.pool, reach_devices=reach) as window:
             window.gather()
             lent = self.transport.one_sided and window.buffer is not None
-            data = Data(digests=self._digests(selection, window).tobytes(), lent=lent)
+            data = Data(
+                digests=self._digests(selection, window).tobytes(),
+                lent=lent,
+                progress=self._progress(),
+                waited_seconds=self.waited,
+            )
             try:
                 self.transport.send(self.channel, data, window)
             except LinkError as error:
                 if error.lasting:
-                    raise _Refuse(Refusal.UNSUPPORTED, f"on its side {error}") from None
+                    raise Refuse(Refusal.UNSUPPORTED, f"on its side {error}") from None
                 self._require_allocated(selection)  # The kernel refuses to send freed memory.
                 raise
             if lent:
@@ -165,17 +158,14 @@ class _Session:
 
     def _require_unchanged(self, selection: Selection) -> None:
         memory, manifest = self.offer.memory, self.offer.memory.manifest
-        if isinstance(selection, Slices):
-            blocks = selection.blocks_cut_from(manifest)
-        else:
-            blocks = np.r_[selection]
+        blocks = np.r_[self._blocks_under(selection)]
         # A buffer of its own, because the caller may be holding the pool's last.
         scratch = BufferPool(BLOCK_BYTES, patience=0)
         now = digest_blocks(memory, memory.placement.digest_kind, scratch, blocks)
         if len(changed := blocks[now != self.offer.digests[blocks]]):
             raise self._withdraw(f"{manifest.names[manifest.blocks.row[changed[0]]]!r} was changed")
 
-    def _withdraw(self, what: str) -> _Refuse:
+    def _withdraw(self, what: str) -> Refuse:
         self.offer.spoiled = f"{what} while it was held"
         if self.offer.admitting:
             log.error(
@@ -183,5 +173,5 @@ class _Session:
                 show(self.offer.record.name),
                 what,
             )
-            self.shop.withdraw(self.offer)
-        return _Refuse(Refusal.CHANGED, self.offer.spoiled)
+            self.shop.withdraw([self.offer])
+        return Refuse(Refusal.CHANGED, self.offer.spoiled)

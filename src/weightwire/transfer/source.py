@@ -7,11 +7,23 @@ from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Selection
 from weightwire.memory.digests import Digests
 from weightwire.memory.window import Window
+from weightwire.protocol.peer_pb2 import Progress
+from weightwire.transport.channel import LinkError
+
+
+class NotYet(Exception):
+    """The source is well, but cannot send those bytes now. Nothing was written."""
+
+
+class Stuck(LinkError):
+    """The holder itself is the trouble, so another transport would do no better."""
 
 
 class Source(Protocol):
     """Several threads read from it at once. Every failure of its own is a `LinkError`."""
 
+    id: str
+    name: str
     address: str
     transport: str
     manifest: Manifest
@@ -20,6 +32,8 @@ class Source(Protocol):
     lanes: int
     max_piece_bytes: int
     reaches_devices: bool
+    latency: float  # The shortest round trip seen, in seconds.
+    progress: Progress  # What it last said of its own pull.
 
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         """Put checked bytes into the window's tensors, calling `writing` first. Returns digests."""

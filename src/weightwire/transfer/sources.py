@@ -1,266 +1,437 @@
-"""Finding a pull's sources: which version, who holds it, what has failed, and how long to go on.
+"""Which sources one pull has open, and how long it goes on trying.
 
-A *way* is one holder over one transport. A way that fails is tried again with backoff, unless its
-failure is lasting. Storage comes after every way that is worth trying right now.
+In order of preference: its picks, each of which has all that it wants; holders of only some of it;
+storage; and those that have failed, again and with backoff. Time counts against `timeout` only
+while the pull lacks sources, or they have nothing to send. Only bytes that arrive reset it.
 """
 
 import logging
-import random
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Self, TypeVar
 
 from weightwire import storage
-from weightwire.errors import NotFound, Unauthorized, Unavailable, WeightwireError, first_few
-from weightwire.fabric.choice import rank_holders, rank_transports, why_unreachable
-from weightwire.fabric.place import has_rdma, machine_id, network_id
+from weightwire.errors import Unauthorized, Unavailable, WeightwireError
+from weightwire.fabric.bypass import Bypass
+from weightwire.fabric.swarm import FEEDS, Picks, is_complete, may_read, suffices
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.digests import SUM64
-from weightwire.protocol.coordinator_pb2 import Holder, Name, Record, Version
+from weightwire.protocol.coordinator_pb2 import Holder, Name, Record
 from weightwire.protocol.directory_client import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show, storage_content
-from weightwire.protocol.peer_pb2 import Refusal
 from weightwire.storage.base import Origin
-from weightwire.telemetry import Stopwatch, printable
+from weightwire.telemetry import Stopwatch
+from weightwire.transfer.dialer import Dialer
+from weightwire.transfer.fill import Fill
 from weightwire.transfer.node import Node
-from weightwire.transfer.peer import PeerSource, Refused
-from weightwire.transfer.source import Source
+from weightwire.transfer.relay import Relay
+from weightwire.transfer.roster import Roster
+from weightwire.transfer.source import Source, Stuck
 from weightwire.transfer.stored import StorageSource
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
 
-_MAX_BACKOFF_SECONDS = 2.0
-_STORAGE = ("", "storage")
+_TICK_SECONDS = 0.1
+_BYTES_PER_SOURCE = 4 << 20  # Less is not worth a handshake.
+_MAX_RETRIES_AT_ONCE = 32
+_MAX_NAMED = 64
+_SHORTEST_ATTEMPT_SECONDS = 0.01
 _T = TypeVar("_T")
-_Way = tuple[str, str]  # A holder's id, and a transport.
-
-
-@dataclass
-class _Failure:
-    who: str
-    error: LinkError
-    attempts: int
-    retry_at: float
+_Useful = Callable[[Manifest], bool]
 
 
 class Sources:
-    """Pins a version on entry, and closes every source on exit."""
+    """Pins a version on entry, and closes every source on exit. Runs on the pull's own thread."""
 
     def __init__(
         self, node: Node, name: Name, origin: Origin | None, timeout: float, clock: Stopwatch
     ) -> None:
         self.began_writing = False
-        self.coordinator_reached = True
+        self.reads_from_relay = False
         self.excluded: Collection[str] = ()  # Holders that serve the destination itself.
-        self.digest_kind = ""  # The destination's, which says whether it is on a device.
-        self._node, self._name, self._origin = node, name, origin
-        self._timeout, self._clock = timeout, clock
-        self._tag = ""
-        self._may_pin_again = self._replaced = False
-        self._open: dict[_Way, Source] = {}
-        self._failures: dict[_Way, _Failure] = {}
-        self._gone: set[str] = set()
-        self._notes: list[str] = []
-        self.note_progress()
+        self.relay = Relay()
+        self._woken = threading.Event()
+        self.wake = self._woken.set
+        self.roster = Roster(node, name, self.relay, self.wake)
+        self._node, self._name, self._origin, self._clock = node, name, origin, clock
+        self._timeout = timeout
+        self._allowance = timeout or MIN_ATTEMPT_SECONDS  # Even 0 gets one real attempt.
+        self._dialer = Dialer(node, self.relay, max(timeout, MIN_ATTEMPT_SECONDS), self.wake)
+        self._digest_kind = ""
+        self._picks: Picks = {}
+        self._avoided: set[str] = set()
+        self._relayed: set[str] = set()  # Those that were still reading when we dialled them.
+        self._stored: StorageSource | None = None
+        self._storage_error = ""
+        self._may_pin_again = self._relays_failed_us = False
+        self._lacking = self._starving = False
+        self._spent = 0.0
+        self._bypass, self._bypass_lock = Bypass(), threading.Lock()
 
     def __enter__(self) -> Self:
-        self.version = self._pin_checkpoint(self._origin) if self._origin else self._await_version()
-        self._holders = rank_holders(self.version.holders, machine_id())
+        if self._origin is not None:
+            self.roster.pin_checkpoint(self._origin)
+        else:
+            self.roster.await_version(self._timeout)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+        self.roster.leave(announced=False)
 
     @property
     def record(self) -> Record:
-        return self.version.record
+        return self.roster.record
 
     @property
     def fallbacks(self) -> list[str]:
-        return self._notes + [
-            f"{f.who} was passed over: {f.error}" for f in self._failures.values()
-        ]
+        stored = [f"storage was passed over: {self._storage_error}"] if self._storage_error else []
+        return self.roster.notes + self._dialer.fallbacks + stored
 
-    def note_progress(self) -> None:
-        self._deadline = time.monotonic() + self._timeout
+    def join(self, digest_kind: str) -> None:
+        """Once `roster.me` says what is wanted. The kind tells whether that is on a device."""
+        self._digest_kind, self._dialer.on_device = digest_kind, digest_kind == SUM64
+        self.roster.me.reading.avoided[:] = sorted(self.excluded)
+        self._avoided = set(self.excluded)
+        with self._clock.during("discovery"):
+            self.roster.join()
 
-    def catalog(self, *, headers_only: bool = False) -> Manifest:
+    def catalog(self, wanted: Manifest | None = None, *, headers_only: bool = False) -> Manifest:
         """The version's tensors. With `headers_only`, storage is not asked to fetch them."""
-        if headers_only and not self._open_peer() and (origin := self._storage()):
-            return origin.catalog()
+
+        def first(sources: list[Source]) -> Manifest | None:
+            if sources:
+                return sources[0].catalog
+            origin = self._storage() if headers_only and self._out_of_peers() else None
+            return origin.catalog() if origin else None
+
+        def useful(held: Manifest) -> bool:
+            return wanted is None or not held.row_of.keys().isdisjoint(wanted.names)
+
         # Nothing depends on the record yet, so a newer one under this name does just as well.
         self._may_pin_again = self._origin is None
-        catalog = self.until(lambda sources: sources[0].catalog if sources else None)
+        catalog = self._until(first, useful, anyone=True, from_storage=not headers_only)
         self._may_pin_again = False
         return catalog
 
-    def until(self, enough: Callable[[list[Source]], _T | None]) -> _T:
-        """Open sources, best first, until `enough` makes something of those that are open."""
-        while (result := enough(list(self._open.values()))) is None:
-            if not self._open_peer() and not self._open_storage():
-                with self._clock.during("discovery"):
-                    self._wait()
-        return result
+    def cover(self, fill: Fill) -> None:
+        self._until(lambda sources: fill.is_covered_by(sources) or None, fill.gains_from)
 
-    def failed(self, source: Source, error: LinkError) -> None:
-        way = next(way for way, candidate in self._open.items() if candidate is source)
-        self._open.pop(way).close()
-        holder = next((h for h in self._holders if h.id == way[0]), Holder(address=source.address))
-        self._note_failure(holder, way, error)
+    def ask_complete(self, ask: Callable[[list[Source]], _T | None], useful: _Useful) -> _T:
+        """Open sources that are not relays until `ask` makes something of them."""
+        return self._until(lambda _: ask(self._usable(relays=False)), useful)
+
+    def tend(self, fill: Fill, *, relays: bool) -> dict[Source, int]:
+        """Keep a transfer supplied. Returns the sources to read from now, with their feeds."""
+        self._dialer.collect()
+        self._run_trial()
+        self._dial_picks()
+        found = self._usable(relays)
+        self._lacking = not fill.is_covered_by(found)
+        if self._lacking:
+            self._find_more(fill.gains_from, anyone=False, from_storage=True)
+            found = self._usable(relays)
+        self.roster.watch_holders(self._lacking)
+        self._check_time()
+
+        wanted = self._wanted()
+        feeds = {source: wanted[source.id] for source in found if source.id in wanted}
+        if not (feeds and len(feeds) == len(wanted) and fill.is_covered_by(feeds)):
+            # The others stay until those that replace them have answered.
+            others = [s for s in found if s not in feeds and fill.gains_from(s.manifest)]
+            feeds |= dict.fromkeys(others, max(FEEDS // max(len(others), 1), 1))
+        self.reads_from_relay = any(self._is_relay(source.id) for source in feeds)
+        return feeds
+
+    def heard(self, source: Source, nbytes: int) -> bool:
+        """From a lane: a source sent `nbytes`, or "not yet". Returns whether to go on with it."""
+        self._starving = not nbytes
+        if nbytes:
+            self._spent = 0
+        if source is self._stored:
+            return True
+        with self._bypass_lock:
+            now, bypass, picks = time.monotonic(), self._bypass, self._picks
+            bypass.heard(source.id, source.progress, nbytes, now)
+            self.relay.upstream = bypass.line(picks)
+            if bypass.trial is None or bypass.trial.rival != source.id:
+                return True
+            bypass.judge(picks, now)
+            if bypass.won:
+                self.wake()
+            return bypass.trial is not None
+
+    def wait(self) -> None:
+        began = time.monotonic()
+        seconds = min(_TICK_SECONDS, self._dialer.next_event() - began)
+        if counts := self._lacking or self._starving:
+            seconds = min(seconds, self._allowance - self._spent)
+        spent = self._spent
+        self._woken.wait(max(seconds, 0))
+        self._woken.clear()
+        if counts and self._spent == spent and (self._lacking or self._starving):
+            self._spent += time.monotonic() - began
+
+    def open_sources(self) -> list[Source]:
+        return [*self._dialer.open.values(), *([self._stored] if self._stored else [])]
+
+    def drop(self, source: Source, error: LinkError | None) -> None:
+        """Close a source that nothing reads from any more. An error is held against it."""
+        if source is self._stored:
+            self._stored, self._storage_error = None, str(error or "")
+        else:
+            self._dialer.drop(source.id, error)
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close()
+        self._dialer.close()
+        self._stored = None
+        self.roster.watch_holders(False)
 
-    def _await_version(self) -> Version:
-        while True:
-            left = self._deadline - time.monotonic()
-            reply = self._node.directory.find(self._name, network_id(), self._tag, left, left)
-            self._tag = reply.tag
-            if reply.HasField("version"):
-                return reply.version
-            if time.monotonic() >= self._deadline:
-                raise NotFound(
-                    f"Nobody has {show(self._name)} after {self._timeout:g} s: check the names "
-                    "with `weightwire status`, or publish it"
-                )
-
-    def _pin_checkpoint(self, origin: Origin) -> Version:
-        record = Record(name=self._name, content=storage_content(origin.version))
-        try:
-            listed = self._node.directory.find(self._name, network_id(), "", 0, None).version
-        except Unavailable as error:
-            log.warning("%s. Going on with storage alone.", error)
-            self._notes.append(f"no peer was asked: {error}")
-            self.coordinator_reached = False
-            return Version(record=record)
-        return listed if listed.record.content == record.content else Version(record=record)
-
-    def _ways(self) -> Iterator[tuple[Holder, _Way]]:
-        """Those that may yet work, to holders that are not open."""
-        taken = {holder_id for holder_id, _ in self._open}
-        for holder in self._holders:
-            if holder.id in taken or holder.id in self._gone or holder.id in self.excluded:
-                continue
-            for transport in rank_transports(
-                self._node.settings.transport,
-                same_machine=holder.machine == machine_id(),
-                rdma=has_rdma(),
-                on_device=self.digest_kind == SUM64,
+    def _until(
+        self,
+        enough: Callable[[list[Source]], _T | None],
+        useful: _Useful,
+        *,
+        anyone: bool = False,
+        from_storage: bool = True,
+    ) -> _T:
+        while (result := enough(self._usable(relays=True))) is None:
+            for holder_id in self._dialer.condemned():
+                self._dialer.drop(holder_id, None)
+            self._lacking, found = True, self.open_sources()
+            self._dial_picks()
+            self._find_more(useful, anyone=anyone, from_storage=from_storage)
+            if self.open_sources() != found or (
+                not from_storage and self._out_of_peers() and self._storage()
             ):
-                failure = self._failures.get((holder.id, transport))
-                if not (failure and failure.error.lasting):
-                    yield holder, (holder.id, transport)
+                continue
+            self.roster.watch_holders(not self._dialer.on_first_attempt())
+            self._check_time()
+            with self._clock.during("handshake" if self._dialer.dialling else "discovery"):
+                self.wait()
+            self._dialer.collect()
+        self._lacking = False
+        self.roster.watch_holders(False)
+        return result
 
-    def _open_peer(self) -> bool:
-        for holder, way in self._ways():
-            now, failure = time.monotonic(), self._failures.get(way)
-            if holder.id in self._gone or (failure and failure.retry_at > now):
-                continue
-            if now > self._deadline + MIN_ATTEMPT_SECONDS or (failure and now > self._deadline):
-                continue
-            transport = self._node.transports[way[1]]
-            timeout = max(self._timeout, MIN_ATTEMPT_SECONDS)
-            source = PeerSource(self._node, holder, transport, self.record.content, timeout)
-            try:
-                if why := transport.why_unusable() or why_unreachable(holder, way[1], network_id()):
-                    raise LinkError(why, lasting=True)
-                self._open[way] = source
-                with self._clock.during("handshake"):
-                    source.open()
-            except LinkError as error:
-                self._open.pop(way, source).close()
-                self._note_failure(holder, way, error)
-            else:
-                return True
-        return False
+    def _usable(self, relays: bool) -> list[Source]:
+        failed = self._dialer.condemned()
+        found = (source for source in self.open_sources() if source.id not in failed)
+        return [source for source in found if relays or source.id not in self._relayed]
+
+    def _wanted(self) -> Picks:
+        """The picks that are worth dialling for this many bytes, and any rival on trial."""
+        if self._stored is not None:
+            return {}
+        count = max(self.roster.me.nbytes // _BYTES_PER_SOURCE, 1)
+        wanted = dict(sorted(self._picks.items(), key=lambda pick: -pick[1])[:count])
+        if (trial := self._bypass.trial) is not None:
+            wanted.setdefault(trial.rival, 1)
+        return wanted
+
+    def _shunned(self) -> set[str]:
+        shunned = self._dialer.shunned() | set(self.excluded)
+        if self._relays_failed_us:
+            shunned |= set(filter(self._is_relay, self.roster.swarm.members))
+        return shunned
+
+    def _dial_picks(self) -> None:
+        roster = self.roster
+        if roster.newer is not None and self._may_pin_again:
+            self._dialer.close()
+            self._picks = {}
+            roster.pin(roster.newer)
+        if (assigned := roster.take_assignment()) is not None:
+            self._picks = assigned
+        while self._stored is None:
+            shunned, swarm, picks = self._shunned(), roster.swarm, self._picks
+            if not picks or not shunned.isdisjoint(picks) or picks.keys() - swarm.members.keys():
+                picks = swarm.repair(roster.me, picks, shunned)
+            self._adopt(picks)
+            for holder_id in self._wanted():
+                if holder_id in swarm.members:
+                    self._dial(swarm.members[holder_id])
+            if self._shunned().isdisjoint(picks):  # A listing alone can rule a holder out.
+                return
+
+    def _adopt(self, picks: Picks) -> None:
+        avoided = self._dialer.shunned() | set(self.excluded)
+        if (picks, avoided) != (dict(self.roster.me.reading.sources), self._avoided):
+            self.roster.report(picks, avoided)
+        self._picks, self._avoided = picks, avoided
+
+    def _dial(self, holder: Holder) -> None:
+        left = self._allowance - self._spent
+        if left >= _SHORTEST_ATTEMPT_SECONDS or not self._spent:
+            seconds = min(self._node.settings.dial_timeout, left)
+            if holder.id not in self._dialer.in_hand():
+                (self._relayed.discard if is_complete(holder) else self._relayed.add)(holder.id)
+            self._dialer.dial(holder, self.record.content, seconds)
+
+    def _find_more(self, useful: _Useful, *, anyone: bool, from_storage: bool) -> None:
+        if self._wanted().keys() - self._dialer.open.keys():
+            return  # One of our picks will do, and is about to answer.
+        while fresh := self._best_of_each_manifest(useful, anyone):
+            before = self._shunned()
+            for holder in fresh:
+                self._dial(holder)
+            if self._shunned() == before:
+                break
+        if from_storage and self._out_of_peers() and self._open_storage():
+            return
+        failed = map(self.roster.swarm.members.get, self._dialer.retriable())
+        for holder in filter(None, failed) if self._timeout else ():
+            if may_read(self.roster.me, holder) and self._dialer.dialling < _MAX_RETRIES_AT_ONCE:
+                self._dial(holder)
+
+    def _best_of_each_manifest(self, useful: _Useful, anyone: bool) -> list[Holder]:
+        """Holders with one manifest are alike, so one of them is enough to dial."""
+        me, swarm, shunned = self.roster.me, self.roster.swarm, self._shunned()
+        in_hand = [swarm.members.get(i) for i in self._dialer.in_hand() if i not in shunned]
+        taken = {holder.manifest for holder in in_hand if holder and holder.id not in self._relayed}
+        groups = defaultdict(list)
+        for holder in swarm.members.values():
+            if is_complete(holder) and holder.id not in shunned and holder not in in_hand:
+                groups[holder.manifest].append(holder)
+        if any(h and h.id not in self._relayed and suffices(me, h) for h in in_hand):
+            digests = []
+        elif whole := [d for d, group in groups.items() if any(suffices(me, h) for h in group)]:
+            digests = whole[:1]
+        elif anyone and not me.nbytes:
+            digests = [] if taken else list(groups)[:1]
+        else:
+            known = {d: self._node.known_manifest(d) for d in groups.keys() - taken}
+            digests = [d for d, manifest in known.items() if manifest is None or useful(manifest)]
+            if anyone and not (digests or taken):
+                digests = list(groups)[:1]
+        best = (swarm.choose(me, 1, (), groups[digest]) for digest in digests)
+        return [swarm.members[holder_id] for picks in best for holder_id in picks]
+
+    def _out_of_peers(self) -> bool:
+        """Whether every holder that could help has been tried, or half our time has gone on it."""
+        if self._spent >= self._allowance / 2:
+            return True
+        if self._dialer.on_first_attempt():
+            return False
+        me, shunned = self.roster.me, self._shunned()
+        tried = shunned | set(self._dialer.in_hand())
+        return bool(self._dialer.open) or not any(
+            member.id not in tried and (is_complete(member) or suffices(me, member))
+            for member in self.roster.swarm.members.values()
+        )
 
     def _storage(self) -> Origin | None:
         """The checkpoint, which another process's `resolve` or `load` may have pinned."""
         name = self._name
-        if _STORAGE in self._failures or self.record.content != storage_content(name.version):
+        if self._storage_error or self.record.content != storage_content(name.version):
             return None
         if self._origin is None:
             try:
                 self._origin = storage.pin_again(name.model, name.version, self._timeout)
             except WeightwireError as error:
                 log.warning("%s. Only a peer can supply it.", error)
-                self._note_failure(Holder(), _STORAGE, LinkError(str(error), lasting=True))
+                self._storage_error = str(error)
         return self._origin
 
     def _open_storage(self) -> bool:
-        if _STORAGE in self._open or (origin := self._storage()) is None:
+        if self._stored is not None or (origin := self._storage()) is None:
             return False
-        with self._clock.during("wire"):  # This is where a download happens.
-            self._open[_STORAGE] = StorageSource(origin, self.digest_kind)
+        with self._clock.during("wire"), self.relay.receiving():  # A download happens here.
+            self._stored = StorageSource(origin, self._digest_kind)
+        self._adopt({})
         return True
 
-    def _note_failure(self, holder: Holder, way: _Way, error: LinkError) -> None:
-        where = f" at {holder.address}" if holder.address else ""
-        who = "storage" if way == _STORAGE else printable(f"{holder.name}{where} over {way[1]}")
-        attempts = self._failures[way].attempts + 1 if way in self._failures else 1
-        pause = min(0.05 * 2 ** min(attempts, 10), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
-        # Without its traceback, which would keep the destination and the sockets alive.
-        self._failures[way] = _Failure(
-            who, error.with_traceback(None), attempts, time.monotonic() + pause
-        )
-        if isinstance(error, Refused) and error.reason in (Refusal.NOT_HELD, Refusal.CHANGED):
-            self._gone.add(holder.id)
-        log.debug("%s failed: %s", who, error)
+    def _is_relay(self, holder_id: str) -> bool:
+        member = self.roster.swarm.members.get(holder_id)
+        return member is not None and not is_complete(member)
 
-    def _wait(self) -> None:
-        """Until a way may be retried or the holders change. Raises once there is no hope."""
+    def _run_trial(self) -> None:
+        me, members, shunned = self.roster.me, self.roster.swarm.members, self._shunned()
+
+        def allowed(holder_id: str) -> bool:
+            holder = members.get(holder_id)
+            return holder is not None and holder_id not in shunned and suffices(me, holder)
+
+        with self._bypass_lock:
+            now, bypass = time.monotonic(), self._bypass
+            if (trial := bypass.trial) is not None and not allowed(trial.rival):
+                bypass.call_off(now)
+            bypass.judge(self._picks, now)
+            if bypass.won and (trial := bypass.trial) is not None:
+                self._dialer.condemn(trial.laggard, Stuck("it lagged behind its own source"))
+                self._picks = bypass.switch(self._picks)
+            bypass.consider(self._picks, self.relay.verified_bytes, allowed, now)
+            if bypass.trial is not None and bypass.trial.rival in self._dialer.open:
+                bypass.began(now)
+            line = self.relay.upstream
+        if len(line) > 1 and (parent := members.get(line[0].holder_id)) is not None:
+            moved = not is_complete(parent) and line[1].holder_id not in parent.reading.sources
+            if moved or any(mark.holder_id not in members for mark in line):
+                self.roster.ask_for_members()
+
+    def _check_time(self) -> None:
+        """Raises once there is no time left, or nothing left to wait for."""
         self._node.require_open()
-        retries = [self._failures[way].retry_at for _, way in self._ways() if way in self._failures]
-        tried_all = any(h.id not in self._gone and h.id not in self.excluded for h in self._holders)
-        hopeless = not retries and (
-            self.began_writing or self._replaced or (tried_all and not self._open)
-        )
-        wake = min([self._deadline, *retries])
-        if time.monotonic() < self._deadline and self._refresh(0 if hopeless else wake):
+        if not (self._lacking or self._starving):
             return
-        if hopeless or time.monotonic() >= self._deadline:
+        relays = [holder_id for holder_id in self._dialer.in_hand() if self._is_relay(holder_id)]
+        if relays and not self._relays_failed_us and self._spent >= self._allowance / 2:
+            # Whatever they are waiting for, we may be able to reach what they cannot.
+            self._relays_failed_us = True
+            for holder_id in relays:
+                self._dialer.condemn(holder_id, Stuck(f"it sent nothing for {self._spent:.3g} s"))
+            self.wake()
+        elif self._spent >= self._allowance:
+            self._dialer.give_up()
+            raise self._explain()
+        elif self._lacking and self._is_hopeless():
+            try:
+                if self.roster.look():
+                    return
+            except Unavailable as error:
+                log.debug("No news of %s: %s", show(self._name), error)
             raise self._explain()
 
-    def _refresh(self, until: float) -> bool:
-        """Watch the holders until then, and say whether they changed."""
-        try:
-            wait = until - time.monotonic()
-            reply = self._node.directory.find(self._name, network_id(), self._tag, wait, None)
-        except Unavailable:  # The holders that are already known may still do.
-            time.sleep(min(max(until - time.monotonic(), 0), _MAX_BACKOFF_SECONDS))
+    def _is_hopeless(self) -> bool:
+        if self._dialer.dialling or self._dialer.condemned() or self._woken.is_set():
             return False
-        changed, self._tag = reply.tag != self._tag, reply.tag
-        listed = reply.version.record
-        if listed.stamp > self.record.stamp > 0 and listed.content != self.record.content:
-            self._replaced = not self._may_pin_again
-            if self._may_pin_again:
-                self.version = reply.version
-        if changed and listed.content == self.record.content:
-            self._holders = rank_holders(reply.version.holders, machine_id())
-        return changed
+        if not self._timeout:
+            return True
+        replaced = self.roster.newer is not None and not self._may_pin_again
+        return not self._dialer.retriable() and (
+            self.began_writing or replaced or self._dialer.refused_for_good()
+        )
 
     def _explain(self) -> WeightwireError:
-        failures = list(self._failures.values())
-        reasons = [f"{failure.who}: {failure.error}" for failure in failures]
-        if self._replaced:
-            reasons.insert(0, "it has been published again with other bytes")
-        elif self._open:
-            reasons.insert(0, "those that answered hold only part of what is needed")
-        if any(holder.id in self.excluded for holder in self._holders):
+        answered, stories = self._dialer.account()
+        reasons = []
+        if self.roster.newer is not None:
+            reasons.append("it has been published again with other bytes")
+        if answered or stories:
+            tally = f"{answered} of {answered + len(stories)} sources answered"
+            if answered:
+                lack = "hold only part of what is needed" if self._lacking else "sent nothing"
+                tally += f", and they {lack}"
+            reasons.append(tally)
+        reasons += stories[:_MAX_NAMED]
+        if len(stories) > _MAX_NAMED:
+            reasons.append(f"and {len(stories) - _MAX_NAMED:,} more")
+        if self._storage_error:
+            reasons.append(f"storage: {self._storage_error}")
+        holders = self.roster.swarm.members.keys()
+        if not holders.isdisjoint(self.excluded):
             reasons.append("this process serves it from memory that the pull would overwrite")
-        why = first_few(reasons, separator="; ") or (
-            f"it has had no holder for {self._timeout:g} s, so publish or load it again"
+        why = "; ".join(reasons) or (
+            "its holders have only part of what is needed"
+            if any(not self._is_relay(holder_id) for holder_id in holders)
+            else f"it has had no holder for {self._timeout:g} s, so publish or load it again"
         )
-        if not self._open and failures and all(_is_about_token(f.error) for f in failures):
+        if self._dialer.all_want_another_token():
             return Unauthorized(
                 f"No holder of {show(self._name)} shares this token ({why}): give every process "
                 "the same WEIGHTWIRE_TOKEN"
             )
         return Unavailable(f"No source can supply {show(self._name)}: {why}")
-
-
-def _is_about_token(error: LinkError) -> bool:
-    return isinstance(error, Refused) and error.reason == Refusal.UNAUTHORIZED

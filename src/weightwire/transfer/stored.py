@@ -12,6 +12,7 @@ from weightwire.memory.digests import Digests, digest_runs
 from weightwire.memory.landing import Landing
 from weightwire.memory.lanes import usable_cores
 from weightwire.memory.window import Window
+from weightwire.protocol.peer_pb2 import Progress
 from weightwire.storage.base import Origin
 from weightwire.transport.channel import LinkError
 
@@ -20,7 +21,9 @@ _MAX_LANES = 16
 
 
 class StorageSource:
-    transport = "storage"
+    id = name = transport = "storage"
+    latency = 0.0
+    progress = Progress()
     reaches_devices = False
     max_piece_bytes = MAX_SLOT_BYTES
 

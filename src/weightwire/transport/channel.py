@@ -54,12 +54,15 @@ class Channel:
 
     def __init__(self, sock: socket.socket, patience: float) -> None:
         self.socket = close_in_children(sock)
-        self.patience = patience
         self.aborted = False
         sock.settimeout(None)
+        self.set_patience(patience)
+
+    def set_patience(self, patience: float) -> None:
+        self.patience = patience
         micros = max(int(min(patience / 4, 0.5) * 1e6), 1000)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, micros))
+            self.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, micros))
 
     def send(self, message: Message, payload: Ints | None = None) -> None:
         body = message.SerializeToString()
@@ -70,6 +73,9 @@ class Channel:
         head = _RUN.pack(np.frombuffer(data, np.uint8).ctypes.data, len(data))
         joined = head if payload is None else head + payload.tobytes()
         self._move(syscalls.send, np.frombuffer(joined, np.int64).reshape(-1, 2), self.patience)
+
+    def send_runs(self, runs: Ints) -> None:
+        self._move(syscalls.send, runs, self.patience)
 
     def receive(self, kind: type[_M], max_bytes: int, patience: float | None = None) -> _M:
         (length,) = _LENGTH.unpack(self.receive_bytes(_LENGTH.size, patience))

@@ -44,7 +44,7 @@ class NixlTransport(Transport):
         return min(usable_cores() + 1, _MAX_LANES)
 
     def dial(self, holder: Holder, patience: float) -> Channel:
-        return dial_tcp(holder, patience)
+        return dial_tcp(holder.address, patience)
 
     def send(self, channel: Channel, data: Data, window: Window) -> None:
         agent = self._serving.expose(window.memory, window.buffer)

@@ -9,6 +9,7 @@ from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, Reply
 from weightwire.transport.base import Transport
 from weightwire.transport.channel import Channel, LinkError
+from weightwire.transport.throttle import Throttle
 
 # One flow rarely fills a real link, and a holder whose GIL is busy answers each one late.
 _STREAMS = 4
@@ -19,23 +20,31 @@ class TcpTransport(Transport):
     name = "tcp"
     one_sided = False
 
+    def __init__(self, max_upload_rate: int) -> None:
+        self._throttle = Throttle(max_upload_rate) if max_upload_rate else None
+
     def lanes(self) -> int:
         return _STREAMS
 
     def dial(self, holder: Holder, patience: float) -> Channel:
-        return dial_tcp(holder, patience)
+        return dial_tcp(holder.address, patience)
 
     def send(self, channel: Channel, data: Data, window: Window) -> None:
-        channel.send(Reply(data=data), window.runs)
+        if self._throttle is None:
+            channel.send(Reply(data=data), window.runs)
+            return
+        channel.send(Reply(data=data))
+        for runs in self._throttle.pace(window.runs):
+            channel.send_runs(runs)
 
     def receive(self, channel: Channel, data: Data, landing: Landing) -> None:
         for part in landing:
             channel.receive_into(landing.window.runs[part])
 
 
-def dial_tcp(holder: Holder, patience: float) -> Channel:
+def dial_tcp(address: str, patience: float) -> Channel:
     try:
-        sock = socket.create_connection(parse_address(holder.address), timeout=patience)
+        sock = socket.create_connection(parse_address(address), timeout=patience)
     except ValueError as error:
         raise LinkError(f"its address is malformed: {error}", lasting=True) from None
     except OSError as error:

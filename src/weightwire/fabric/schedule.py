@@ -1,0 +1,117 @@
+"""One reader's queue of blocks, and the pieces that its sources take from it. Pure: no clock.
+
+- Each source takes the first free blocks that it can serve, so a fast source does more, and readers
+  that share an order follow each other closely.
+- A block is in one piece at a time. It is free again only through `give_back`.
+- A piece is what one lane of its source has lately moved in a short time. So a slow source never
+  holds much, a fast one gets pieces that are worth a request, and each hop of a relay adds about
+  that time whatever the link's rate.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from weightwire.layout.blocks import BATCH_BLOCKS, BLOCK_BYTES, aligned
+from weightwire.layout.columns import Bools, Ints
+
+_RELAYED_SECONDS = 0.05
+_ALONE_SECONDS = 0.5
+_ROUND_TRIPS = 10  # A lane is idle for one round trip in every piece.
+_LOOKAHEAD = 256
+_LAST_PIECES = 4 * BLOCK_BYTES
+
+
+class Claim(NamedTuple):
+    source: str
+    blocks: Ints
+    nbytes: int
+    places: Ints  # In the queue.
+
+
+@dataclass
+class _Flow:
+    places: Ints  # Those that it can serve.
+    ends: Ints  # Their running size, as a buffer would hold them.
+    max_bytes: int
+    lanes: int = 1
+    latency: float = 0.0
+    cursor: int = 0  # Nothing before this is free.
+    recent: float = 0.0  # Bytes that arrived, fading with time.
+    faded_at: float = 0.0
+
+
+class Schedule:
+    def __init__(self, blocks: Ints, lengths: Ints) -> None:
+        """`blocks` are the missing ones in the order of reading, with the length of each."""
+        self.missing_bytes = int(lengths.sum())
+        self.relayed = False  # Whether this reader reads from a relay, or is one.
+        self._blocks, self._lengths = blocks, lengths
+        self._free = np.ones(len(blocks), dtype=bool)
+        self._free_bytes = self.missing_bytes
+        self._flows: dict[str, _Flow] = {}
+
+    def add(self, source: str, serves: Bools, max_bytes: int) -> None:
+        """`serves` is indexed by block number."""
+        places = np.flatnonzero(serves[self._blocks])
+        self._flows[source] = _Flow(places, np.cumsum(aligned(self._lengths[places])), max_bytes)
+
+    def tune(self, source: str, lanes: int, latency: float) -> None:
+        flow = self._flows[source]
+        flow.lanes, flow.latency = max(lanes, 1), latency
+
+    def remove(self, source: str) -> None:
+        """Once all its claims are finished or given back."""
+        del self._flows[source]
+
+    def take(self, source: str, now: float) -> Claim | None:
+        flow = self._flows[source]
+        if not self._skip_to_free(flow):
+            return None
+        first = flow.cursor
+        limit = (flow.ends[first - 1] if first else 0) + self._piece_bytes(flow, now)
+        stop = int(flow.ends.searchsorted(limit, side="right"))
+        flow.cursor = max(min(stop, first + BATCH_BLOCKS), first + 1)
+        places = flow.places[first : flow.cursor]
+        places = places[self._free[places]]
+        self._free[places] = False
+        nbytes = int(self._lengths[places].sum())
+        self._free_bytes -= nbytes
+        return Claim(source, self._blocks[places], nbytes, places)
+
+    def finish(self, claim: Claim, now: float) -> None:
+        flow = self._flows[claim.source]
+        flow.recent = self._recent(flow, now) + claim.nbytes
+        self.missing_bytes -= claim.nbytes
+
+    def give_back(self, claim: Claim) -> None:
+        """Only once the read has provably stopped."""
+        self._free[claim.places] = True
+        self._free_bytes += claim.nbytes
+        for flow in self._flows.values():
+            flow.cursor = min(flow.cursor, int(flow.places.searchsorted(claim.places[0])))
+
+    def _skip_to_free(self, flow: _Flow) -> bool:
+        while len(ahead := self._free[flow.places[flow.cursor : flow.cursor + _LOOKAHEAD]]):
+            if ahead[first := int(ahead.argmax())]:
+                flow.cursor += first
+                return True
+            flow.cursor += len(ahead)
+        return False
+
+    def _piece_bytes(self, flow: _Flow, now: float) -> int:
+        usual = self._recent(flow, now) / flow.lanes
+        # Smaller towards the end, in proportion, so that all lanes finish together.
+        everyone = sum(self._recent(other, now) for other in self._flows.values())
+        last = usual * self._free_bytes / (2 * everyone) if everyone else 0
+        size = min(usual, max(last, _LAST_PIECES), flow.max_bytes)
+        return max(int(size), min(BLOCK_BYTES, flow.max_bytes))
+
+    def _recent(self, flow: _Flow, now: float) -> float:
+        span = _RELAYED_SECONDS if self.relayed else _ALONE_SECONDS
+        span = max(span, _ROUND_TRIPS * flow.latency)
+        flow.recent *= math.exp(min(flow.faded_at - now, 0) / span)
+        flow.faded_at = now
+        return flow.recent

@@ -1,0 +1,244 @@
+"""Opening holders, all at once, and remembering what went wrong with each.
+
+A *way* is one holder over one transport. Each attempt has a thread of its own, which touches no
+tensor, so one that hangs is simply left behind. Everything else here runs on the pull's thread.
+"""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from weightwire.fabric.choice import rank_transports, why_unreachable
+from weightwire.fabric.place import has_rdma, machine_id, network_id
+from weightwire.protocol.coordinator_pb2 import Holder
+from weightwire.protocol.peer_pb2 import Refusal
+from weightwire.telemetry import printable
+from weightwire.transfer.handshake import Refused, is_about_token
+from weightwire.transfer.node import Node
+from weightwire.transfer.peer import PeerSource
+from weightwire.transfer.relay import Relay
+from weightwire.transfer.source import Stuck
+from weightwire.transport.channel import LinkError
+
+log = logging.getLogger(__name__)
+
+_MAX_DOUBLINGS = 4
+_HEDGE_SECONDS = 1.0  # After this much silence others are dialled too, though the attempt goes on.
+
+
+@dataclass
+class _Attempt:
+    source: PeerSource
+    began: float
+    seconds: float
+    outcome: list[BaseException | None] = field(default_factory=list)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    abandoned: bool = False
+
+    @property
+    def hedge_at(self) -> float:
+        return self.began + min(_HEDGE_SECONDS, self.seconds / 4)
+
+
+@dataclass
+class _History:
+    holder: Holder
+    untried: list[str]
+    retriable: list[str] = field(default_factory=list)
+    errors: dict[str, LinkError] = field(default_factory=dict)  # By transport, the latest last.
+    attempts: int = 0
+    retry_at: float = 0.0
+    answered: bool = False
+
+    @property
+    def who(self) -> str:
+        where = f" at {self.holder.address}" if self.holder.address else ""
+        return printable(self.holder.name + where)
+
+
+class Dialer:
+    def __init__(self, node: Node, relay: Relay, timeout: float, wake: Callable[[], None]) -> None:
+        self.on_device = False
+        self.open: dict[str, PeerSource] = {}
+        self._node, self._relay, self._timeout, self._wake = node, relay, timeout, wake
+        self._attempts: dict[str, _Attempt] = {}
+        self._histories: dict[str, _History] = {}
+
+    @property
+    def dialling(self) -> int:
+        return len(self._attempts)
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return [
+            f"{history.who} over {transport} was passed over: {error}"
+            for history in self._histories.values()
+            for transport, error in history.errors.items()
+        ]
+
+    def dial(self, holder: Holder, content: str, seconds: float) -> None:
+        """Start the holder's next way, unless it is open, being dialled or backing off."""
+        if (history := self._histories.get(holder.id)) is None:
+            transports = rank_transports(
+                self._node.settings.transport,
+                same_machine=holder.machine == machine_id(),
+                rdma=has_rdma(),
+                on_device=self.on_device,
+            )
+            history = self._histories[holder.id] = _History(holder, transports)
+        history.holder, now = holder, time.monotonic()
+        while holder.id not in self.open and holder.id not in self._attempts:
+            ways = history.untried or (history.retriable if now >= history.retry_at else [])
+            if not ways:
+                return
+            transport = self._node.transports[ways[0]]
+            if why := transport.why_unusable() or why_unreachable(holder, ways[0], network_id()):
+                self._note(history, ways[0], LinkError(why, lasting=True))
+                continue
+            history.attempts += 1
+            source = PeerSource(self._node, holder, transport, content, self._timeout)
+            attempt = self._attempts[holder.id] = _Attempt(source, now, seconds)
+            threading.Thread(
+                target=self._attempt,
+                args=(attempt, bool(history.untried)),
+                name="weightwire-dial",
+                daemon=True,
+            ).start()
+
+    def collect(self) -> None:
+        """Take in the attempts that have ended, and end those that are out of time."""
+        now = time.monotonic()
+        for holder_id, attempt in list(self._attempts.items()):
+            source, history = attempt.source, self._histories[holder_id]
+            if attempt.outcome:
+                del self._attempts[holder_id]
+                if (error := attempt.outcome.pop()) is None:
+                    self.open[holder_id], history.answered = source, True
+                elif isinstance(error, LinkError):
+                    self._note(history, source.transport, error)
+                else:
+                    raise error
+            elif not source.answered and now >= attempt.began + attempt.seconds:
+                self.drop(holder_id, LinkError(f"it gave no answer in {attempt.seconds:.3g} s"))
+
+    def drop(self, holder_id: str, error: LinkError | None) -> None:
+        """Close a source that nothing reads from, or abandon an attempt. An error is its fault."""
+        if (attempt := self._attempts.pop(holder_id, None)) is not None:
+            source = attempt.source
+            with attempt.lock:
+                attempt.abandoned = True
+                source.close() if attempt.outcome else source.abort()
+        else:
+            source = self.open.pop(holder_id)
+            source.close()
+        if error is not None:
+            self._note(self._histories[holder_id], source.transport, error)
+
+    def close(self) -> None:
+        for holder_id in [*self._attempts, *self.open]:
+            self.drop(holder_id, None)
+
+    def give_up(self) -> None:
+        """Time is up for the attempts under way."""
+        for holder_id, attempt in list(self._attempts.items()):
+            waited = time.monotonic() - attempt.began
+            self.drop(holder_id, LinkError(f"it had not opened after {waited:.3g} s"))
+
+    def condemn(self, holder_id: str, error: Stuck) -> None:
+        """Hold a fault against a holder. If it is open, whoever reads from it still closes it."""
+        if holder_id in self._attempts:
+            self.drop(holder_id, error)
+        elif (source := self.open.get(holder_id)) is not None:
+            self._note(self._histories[holder_id], source.transport, error)
+
+    def condemned(self) -> set[str]:
+        """Those that are still open, though they have failed."""
+        return {holder_id for holder_id in self.open if not self._histories[holder_id].answered}
+
+    def shunned(self) -> set[str]:
+        """Those that have failed in every way and not answered since, or are slow to answer."""
+        now = time.monotonic()
+        late = (i for i, a in self._attempts.items() if now >= a.hedge_at and not a.source.answered)
+        return {*late, *(i for i, h in self._histories.items() if not h.untried and not h.answered)}
+
+    def in_hand(self) -> Iterator[str]:
+        yield from (*self.open, *self._attempts)
+
+    def on_first_attempt(self) -> bool:
+        return any(self._histories[holder_id].untried for holder_id in self._attempts)
+
+    def retriable(self) -> list[str]:
+        return [i for i, history in self._histories.items() if history.retriable]
+
+    def next_event(self) -> float:
+        """When the next attempt is late, is out of time, or may start."""
+        now = time.monotonic()
+        moments = [history.retry_at for history in self._histories.values()]
+        for attempt in self._attempts.values():
+            moments += [attempt.hedge_at, attempt.began + attempt.seconds]
+        return min((moment for moment in moments if moment > now), default=float("inf"))
+
+    def refused_for_good(self) -> bool:
+        """Whether somebody who still holds the version was tried, and nobody answered."""
+        histories = self._histories.values()
+        return not any(h.answered for h in histories) and any(not _is_gone(h) for h in histories)
+
+    def all_want_another_token(self) -> bool:
+        histories = self._histories.values()
+        return bool(histories) and all(
+            any(map(is_about_token, history.errors.values())) for history in histories
+        )
+
+    def account(self) -> tuple[int, list[str]]:
+        """How many answered, and what became of each of the others."""
+        stories = []
+        for history in self._histories.values():
+            if history.errors and not history.answered:
+                transport, error = next(reversed(history.errors.items()))
+                attempts = f"{history.attempts} attempt{'' if history.attempts == 1 else 's'}"
+                stories.append(f"{history.who} ({attempts}, last over {transport}): {error}")
+        return sum(history.answered for history in self._histories.values()), stories
+
+    def _attempt(self, attempt: _Attempt, is_first: bool) -> None:
+        outcome = None
+        try:
+            if is_first:
+                with self._relay.receiving():
+                    attempt.source.open(attempt.seconds)
+            else:
+                attempt.source.open(attempt.seconds)
+        except BaseException as error:  # noqa: BLE001  `collect` raises what is no `LinkError`.
+            outcome = error
+        with attempt.lock:
+            if outcome is not None or attempt.abandoned:
+                attempt.source.close()
+            attempt.outcome.append(outcome)
+        self._wake()
+
+    def _note(self, history: _History, transport: str, error: LinkError) -> None:
+        history.answered = False
+        history.errors.pop(transport, None)
+        # Without its traceback, which would keep the destination and the sockets alive.
+        history.errors[transport] = error.with_traceback(None)
+        history.untried = [way for way in history.untried if way != transport]
+        history.retriable = [way for way in history.retriable if way != transport]
+        if not error.lasting:
+            history.retriable.append(transport)
+        if isinstance(error, Stuck):
+            history.untried, history.retriable = [], history.retriable + history.untried
+        if _is_gone(history):
+            history.untried, history.retriable = [], []
+        doublings = min(max(history.attempts - 1, 0), _MAX_DOUBLINGS)
+        pause = self._node.settings.dial_backoff * 2**doublings * random.uniform(0.75, 1)
+        history.retry_at = time.monotonic() + pause
+        log.debug("%s over %s failed: %s", history.who, transport, error)
+
+
+def _is_gone(history: _History) -> bool:
+    return any(
+        isinstance(error, Refused) and error.reason in (Refusal.NOT_HELD, Refusal.CHANGED)
+        for error in history.errors.values()
+    )

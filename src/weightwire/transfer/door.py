@@ -1,0 +1,104 @@
+"""The start of a connection, on the holder's side: who is asking, and for what."""
+
+import logging
+import secrets
+import socket
+
+from weightwire.addresses import Address
+from weightwire.protocol import auth, greeting
+from weightwire.protocol.coordinator_pb2 import Name, Version
+from weightwire.protocol.peer_pb2 import Draining, Inventory, Open, Opened, Refusal, Reply, Request
+from weightwire.transfer.offer import Offer
+from weightwire.transfer.session import WAIT_SECONDS, Refuse, Session, Shop
+from weightwire.transport.channel import Channel, LinkError
+
+log = logging.getLogger(__name__)
+
+
+def serve_channel(channel: Channel, shop: Shop) -> None:
+    try:
+        try:
+            _answer(channel, shop)
+        except Refuse as refuse:
+            channel.send(Reply(refusal=refuse.refusal))
+    except LinkError as error:
+        log.debug("A reader left: %s", error)  # Also how every finished pull ends.
+
+
+def _answer(channel: Channel, shop: Shop) -> None:
+    nonce, token = secrets.token_bytes(greeting.NONCE_BYTES), shop.settings.token
+    channel.send_bytes(greeting.GREETING.pack(greeting.MAGIC, greeting.PROTOCOL_VERSION, nonce))
+    while True:
+        request: Open = channel.receive(Request, greeting.MAX_OPEN_BYTES).open
+        if not auth.matches(request.proof, auth.reader_proof(token, nonce, request.nonce)):
+            raise Refuse(Refusal.UNAUTHORIZED, "it has another token")
+        relay = shop.relays.get(request.holder_id)
+        if relay is None or relay.settled.wait(WAIT_SECONDS):
+            break
+        channel.send(Reply(not_yet=relay.progress()))
+
+    proof = auth.holder_proof(token, nonce, request.nonce)
+    if request.HasField("inquiry"):
+        versions = _holdings_named(request.inquiry, shop, address := _own_address(channel))
+        channel.send(Reply(inventory=Inventory(proof=proof, versions=versions, address=address)))
+    elif request.drain:
+        channel.send(Reply(draining=Draining(proof=proof, readers=_drain(shop))))
+    else:
+        offer = _admit(channel, request, shop)
+        try:
+            _serve(channel, request, shop, offer, proof)
+        finally:
+            offer.leave(channel)
+
+
+def _admit(channel: Channel, request: Open, shop: Shop) -> Offer:
+    offer = shop.offers.get(request.holder_id)
+    if offer and offer.record.content == request.content and offer.admit(channel, request):
+        return offer
+    if offer and offer.spoiled:
+        raise Refuse(Refusal.CHANGED, offer.spoiled)
+    raise Refuse(Refusal.NOT_HELD, "it no longer holds the version, or is another process now")
+
+
+def _serve(channel: Channel, request: Open, shop: Shop, offer: Offer, proof: bytes) -> None:
+    if request.transport not in offer.transports:
+        raise Refuse(Refusal.UNSUPPORTED, "it does not serve over this transport")
+    opened = Opened(
+        proof=proof,
+        manifest_digest=offer.memory.manifest.digest,
+        catalog_digest=offer.catalog.digest,
+        digest_kind=offer.memory.placement.digest_kind,
+        max_piece_bytes=shop.pool.slot_bytes,
+    )
+    channel.send(Reply(opened=opened))
+    session = Session(channel, shop, offer, shop.transports[request.transport])
+    while True:
+        session.answer(channel.receive(Request, greeting.MAX_REQUEST_BYTES, shop.settings.timeout))
+
+
+def _own_address(channel: Channel) -> str:
+    if channel.socket.family == socket.AF_UNIX:
+        return ""
+    ip, port = channel.socket.getsockname()[:2]
+    return str(Address(ip.removeprefix("::ffff:") if "." in ip else ip, port))
+
+
+def _holdings_named(name: Name, shop: Shop, address: str) -> list[Version]:
+    versions = []
+    for offer in list(shop.offers.values()):
+        if offer.listing is not None and offer.admitting and offer.record.name == name:
+            holder = offer.listed_with(shop.load())
+            holder.address = address  # It has just been reached there, whatever it advertises.
+            versions.append(Version(record=offer.record, holders=[holder]))
+    return versions
+
+
+def _drain(shop: Shop) -> int:
+    """Admit nobody to what is held or being pulled now. Returns the pulls still being served."""
+    for relay in list(shop.relays.values()):
+        relay.drained = True
+    offers = list(shop.offers.values())
+    if admitting := [offer for offer in offers if offer.admitting]:
+        log.info("Draining: no longer taking readers.")
+        shop.withdraw(admitting)
+    return sum(offer.pulls for offer in offers)

@@ -1,0 +1,69 @@
+"""The dialling side of a connection's first exchange, whatever it then asks of the holder."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import closing
+
+from weightwire.protocol import auth, greeting
+from weightwire.protocol.peer_pb2 import Open, Progress, Refusal, Reply, Request
+from weightwire.telemetry import printable
+from weightwire.transport.channel import Channel, LinkError
+from weightwire.transport.tcp import dial_tcp
+
+_MAX_FIRST_REPLY_BYTES = 16 << 20  # An inventory has a record, with its metadata, for each holding.
+
+
+class Refused(LinkError):
+    def __init__(self, reason: Refusal.Reason, detail: str) -> None:
+        super().__init__(printable(detail[:500]), lasting=True)
+        self.reason = reason
+
+
+def is_about_token(error: LinkError) -> bool:
+    return isinstance(error, Refused) and error.reason == Refusal.UNAUTHORIZED
+
+
+def ask(
+    channel: Channel,
+    request: Request,
+    kind: str,
+    not_yet: Callable[[Progress], None],
+    limit: int = greeting.MAX_REPLY_BYTES,
+) -> Reply:
+    """Repeat the request until it is answered, or `not_yet` raises."""
+    while True:
+        channel.send(request)
+        reply = channel.receive(Reply, limit)
+        if (answer := reply.WhichOneof("kind")) == kind:
+            return reply
+        if answer == "refusal":
+            raise Refused(reply.refusal.reason, reply.refusal.detail)
+        if answer != "not_yet":
+            raise LinkError("it answered another question than was asked")
+        not_yet(reply.not_yet)
+
+
+def shake_hands(
+    channel: Channel, token: str, opening: Open, kind: str, not_yet: Callable[[Progress], None]
+) -> Reply:
+    magic, version, theirs = greeting.GREETING.unpack(channel.receive_bytes(greeting.GREETING.size))
+    if magic != greeting.MAGIC:
+        raise LinkError("what answers there is not a weightwire holder", lasting=True)
+    if version != greeting.PROTOCOL_VERSION:
+        raise LinkError(f"it speaks protocol {version}: upgrade weightwire here", lasting=True)
+    request, ours = Request(open=opening), secrets.token_bytes(greeting.NONCE_BYTES)
+    request.open.nonce, request.open.proof = ours, auth.reader_proof(token, theirs, ours)
+    reply = ask(channel, request, kind, not_yet, _MAX_FIRST_REPLY_BYTES)
+    if not auth.matches(getattr(reply, kind).proof, auth.holder_proof(token, theirs, ours)):
+        raise Refused(Refusal.UNAUTHORIZED, "it cannot prove that it has the token")
+    return reply
+
+
+def run_errand(address: str, token: str, errand: Open, kind: str, seconds: float) -> Reply:
+    """One question, on a connection of its own."""
+
+    def not_yet(_: Progress) -> None:
+        raise LinkError("it answered another question than was asked")
+
+    with closing(dial_tcp(address, seconds)) as channel:
+        return shake_hands(channel, token, errand, kind, not_yet)

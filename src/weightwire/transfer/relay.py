@@ -1,0 +1,68 @@
+"""A pull under way, as those who read from it see it. It gives out only what it has verified."""
+
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from weightwire.fabric.bypass import COMPLETE
+from weightwire.layout.columns import Bools, Ints
+from weightwire.protocol.peer_pb2 import Mark, Progress
+
+
+class Relay:
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
+        self.verified_bytes = 0
+        self.upstream: list[Mark] = []
+        self.followed = False  # Whether anybody has come to read from it.
+        self.drained = False
+        self.settled = threading.Event()  # Set once it has an offer, or never will.
+        self._verified: Bools = np.zeros(0, dtype=bool)
+        self._receiving: set[object] = set()
+        self._lock = threading.Lock()
+        self._waiting: dict[threading.Lock, Ints | slice] = {}
+
+    @property
+    def complete(self) -> bool:
+        return self.verified_bytes == COMPLETE
+
+    def watch(self, verified: Bools) -> None:
+        """The pull sets a block's digest, then its flag here, then calls `advance`."""
+        self._verified = verified
+
+    def advance(self, verified_bytes: int) -> None:
+        """Wakes only those who can now go on, for this runs once for every piece."""
+        with self._lock:
+            self.verified_bytes = verified_bytes
+            for bell, blocks in list(self._waiting.items()):
+                if self._verified[blocks].all():
+                    del self._waiting[bell]
+                    bell.release()
+
+    def wait_for(self, blocks: Ints | slice, timeout: float) -> bool:
+        with self._lock:
+            if self._verified[blocks].all():
+                return True
+            bell = threading.Lock()
+            bell.acquire()
+            self._waiting[bell] = blocks
+        if bell.acquire(timeout=timeout):
+            return True
+        with self._lock:
+            return self._waiting.pop(bell, None) is None
+
+    @contextmanager
+    def receiving(self) -> Iterator[None]:
+        """Around a wait for a source, which has a deadline of its own."""
+        self._receiving.add(token := object())
+        try:
+            yield
+        finally:
+            self._receiving.remove(token)
+
+    def progress(self) -> Progress:
+        own = Mark(holder_id=self.id, verified_bytes=self.verified_bytes)
+        return Progress(line=[own, *self.upstream], receiving=bool(self._receiving))

@@ -1,0 +1,204 @@
+"""One pull's view of the directory: the version that it pinned, who has it, and its own seat.
+
+After joining, a thread does the talking, so that a coordinator that hangs delays no failover.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+
+from weightwire.errors import NotFound, Unavailable, WeightwireError
+from weightwire.fabric.place import network_id
+from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
+from weightwire.protocol import coordinator_pb2 as pb
+from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.protocol.names import show, storage_content
+from weightwire.storage.base import Origin
+from weightwire.transfer.node import Node
+from weightwire.transfer.relay import Relay
+
+log = logging.getLogger(__name__)
+
+_FIRST_BEAT_SECONDS = 0.1  # Soon and then often, as a reader is moved only when it has just begun.
+_BEAT_GROWTH = 1.5
+_WATCH_SECONDS = 1.0
+_MAX_AVOIDED = 256
+
+
+class Roster:
+    def __init__(self, node: Node, name: pb.Name, relay: Relay, wake: Callable[[], None]) -> None:
+        self.reached = True
+        self.notes: list[str] = []
+        self.newer: pb.Version | None = None  # The name has been published again.
+        self.me = node.listing(relay.id)
+        self.me.reading.selector = node.settings.selector
+        self.me.reading.levels[:] = node.settings.topology_levels
+        self._node, self._name, self._relay, self._wake = node, name, relay, wake
+        self._lock = threading.Lock()
+        self._tag = ""
+        self._assigned: Picks | None = None
+        self._wants_holders = self._wants_members = False
+        self._joined = self._left = self._running = False
+        self._poked = threading.Event()
+        self._longest_pause = _WATCH_SECONDS
+
+    @property
+    def record(self) -> pb.Record:
+        return self.version.record
+
+    def await_version(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            left = deadline - time.monotonic()
+            reply = self._node.directory.find(self._name, network_id(), self._tag, left, left)
+            self._tag = reply.tag
+            if reply.HasField("version"):
+                return self.pin(reply.version)
+            if time.monotonic() >= deadline:
+                how = "of `peers`" if self._node.settings.peers else "with `weightwire status`"
+                raise NotFound(
+                    f"Nobody has {show(self._name)} after {timeout:g} s: check the names {how}, "
+                    "or publish it"
+                )
+
+    def pin_checkpoint(self, origin: Origin) -> None:
+        version = pb.Version(
+            record=pb.Record(name=self._name, content=storage_content(origin.version))
+        )
+        try:
+            listed = self._node.directory.find(self._name, network_id(), "", 0, None).version
+        except Unavailable as error:
+            log.warning("%s. Going on with storage alone.", error)
+            self.notes.append(f"no peer was asked: {error}")
+            self.reached = False
+        else:
+            if listed.record.content == version.record.content:
+                version = listed
+        self.pin(version)
+
+    def pin(self, version: pb.Version) -> None:
+        with self._lock:
+            self.version, self.newer, self.swarm = version, None, Swarm(version.holders)
+            self.me = seated(self.me, self.me.reading.key, {})
+            self.me.reading.content = version.record.content
+
+    def join(self) -> None:
+        """Take a seat among the version's readers. Without one, only complete holders serve us."""
+        if self.reached and isinstance(self._node.directory, DirectoryClient):
+            self._joined = True
+            try:
+                self._beat()
+            except Unavailable as error:
+                log.debug("Could not join: %s", error)
+            self._start()
+
+    def take_assignment(self) -> Picks | None:
+        with self._lock:
+            picks, self._assigned = self._assigned, None
+            return picks
+
+    def report(self, picks: Picks, avoided: Collection[str]) -> None:
+        with self._lock:
+            if self._assigned is None:
+                self.me = seated(self.me, self.me.reading.key, picks)
+            self.me.reading.avoided[:] = sorted(avoided)[:_MAX_AVOIDED]
+        self._wants_members = True
+        self._poked.set()
+
+    def ask_for_members(self) -> None:
+        self._wants_members = True
+
+    def watch_holders(self, wanted: bool) -> None:
+        was_wanted, self._wants_holders = self._wants_holders, wanted
+        if wanted and not was_wanted:
+            self._poked.set()
+            self._start()
+
+    def look(self, wait: float = 0) -> bool:
+        """Ask who holds the version now, and say whether there is anything new."""
+        reply = self._node.directory.find(self._name, network_id(), self._tag, wait, None)
+        listed = reply.version.record
+        with self._lock:
+            self._tag, known = reply.tag, self.swarm.members
+            if listed.content == self.record.content:
+                complete = {holder.id for holder in known.values() if is_complete(holder)}
+                if news := any(holder.id not in complete for holder in reply.version.holders):
+                    self.swarm = Swarm([*known.values(), *reply.version.holders])
+            elif news := listed.stamp > self.record.stamp > 0 and self.newer is None:
+                self.newer = reply.version
+        if news:
+            self._wake()
+        return news
+
+    def leave(self, *, announced: bool) -> None:
+        """An announcement gives up the seat by itself."""
+        if not self._left:
+            self._left = True
+            self._poked.set()
+            if not announced:
+                self._vacate()
+
+    def _start(self) -> None:
+        if not self._running:
+            self._running = True
+            threading.Thread(target=self._run, name="weightwire-roster", daemon=True).start()
+
+    def _run(self) -> None:
+        pause = _FIRST_BEAT_SECONDS
+        while True:
+            self._poked.wait(_FIRST_BEAT_SECONDS if self._wants_holders else pause)
+            self._poked.clear()
+            pause = min(pause * _BEAT_GROWTH, self._longest_pause)
+            if self._left:
+                return
+            try:
+                if self._joined:
+                    self._beat()
+                    if self._left:  # That beat may have arrived after the farewell.
+                        return self._vacate()
+                if self._wants_holders:
+                    self.look(min(_WATCH_SECONDS, self._longest_pause))
+            except WeightwireError as error:  # Those whom we already know may still do.
+                log.debug("No news of %s: %s", show(self._name), error)
+
+    def _beat(self) -> None:
+        assert isinstance(self._node.directory, DirectoryClient)
+        with self._lock:
+            request = pb.JoinRequest(name=self._name, reader=self.me)
+        request.wants_members, self._wants_members = self._wants_members, False
+        sent, total = request.reader.reading, request.reader.nbytes
+        sent.verified_bytes = total if self._relay.complete else self._relay.verified_bytes
+        if self._relay.drained:
+            request.reader.ClearField("transports")
+        reply = self._node.directory.join(request)
+        self._longest_pause = reply.heartbeat_seconds or _WATCH_SECONDS
+        with self._lock:
+            if reply.reading.content != self.me.reading.content:
+                return
+            picks = dict(self.me.reading.sources)
+            if reply.reading.revision > sent.revision or not (sent.key or picks):
+                picks = self._assigned = dict(reply.reading.sources)
+            me = seated(self.me, reply.reading.key, picks)
+            me.reading.revision = reply.reading.revision
+            self.me = me  # Before any relay is known, for whom we may read depends on our key.
+            if reply.members:
+                self._learn(reply.members)
+        if reply.members:
+            self._wake()
+
+    def _learn(self, members: Iterable[pb.Holder]) -> None:
+        """A restarted coordinator knows less than we do, so only readers that have left go."""
+        kept = [
+            member
+            for member in self.swarm.members.values()
+            if is_complete(member) or member.id in self.me.reading.sources
+        ]
+        self.swarm = Swarm([*kept, *members])
+
+    def _vacate(self) -> None:
+        if self._joined and isinstance(self._node.directory, DirectoryClient):
+            try:
+                self._node.directory.leave(pb.Claim(name=self._name, holder_id=self.me.id))
+            except WeightwireError as error:
+                log.debug("Could not leave: %s", error)  # The seat expires by itself.

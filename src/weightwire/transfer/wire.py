@@ -1,0 +1,165 @@
+"""The lanes of one pull: threads that carry pieces from its sources, as the schedule deals them.
+
+A piece has one writer. The lane that claimed it gives it back only after its read has returned, and
+`run` neither returns nor raises while any lane holds one.
+"""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from weightwire.fabric.schedule import Claim, Schedule
+from weightwire.fabric.swarm import FEEDS
+from weightwire.telemetry import progress_listener
+from weightwire.transfer.fill import Fill
+from weightwire.transfer.source import NotYet, Source
+from weightwire.transfer.sources import Sources
+from weightwire.transport.channel import LinkError
+
+_BYTES_PER_LANE = 2 << 20  # Less is not worth a thread and a connection.
+
+
+@dataclass(eq=False)
+class _Link:
+    source: Source
+    lanes_wanted: int = 0
+    lanes: int = 0
+    reading: int = 0  # The lanes that hold a piece.
+    ended: bool = False
+    error: LinkError | None = None
+
+
+class Wire:
+    def __init__(self, fill: Fill, sources: Sources, *, is_main: bool) -> None:
+        """Only the main fill is the pull's progress, and may use relays. The others are checks."""
+        self.received: Counter[tuple[str, str, str]] = Counter()  # By (address, transport, name).
+        self._fill, self._is_main = fill, is_main
+        self._sources, self._relay = sources, sources.relay
+        self._schedule = Schedule(*fill.missing())
+        self._max_lanes = max(self._schedule.missing_bytes // _BYTES_PER_LANE, 1)
+        self._listener = progress_listener.get()
+        self._changed = threading.Condition()
+        self._links: dict[Source, _Link] = {}
+        self._crashes: list[BaseException] = []
+
+    def run(self) -> None:
+        try:
+            while self._schedule.missing_bytes:
+                self._reap()
+                self._staff(self._sources.tend(self._fill, relays=self._is_main))
+                self._sources.wait()
+                if self._crashes:
+                    raise self._crashes[0]
+        finally:
+            while True:
+                with contextlib.suppress(KeyboardInterrupt):
+                    self._stop()
+                    break
+            crash, self._crashes = self._crashes[:1], []  # Tracebacks keep tensors alive.
+        if crash:
+            raise crash.pop()
+
+    def _staff(self, feeds: dict[Source, int]) -> None:
+        for source in feeds.keys() - self._links.keys():
+            covered = self._fill.plan(source.manifest).covered
+            with self._changed:
+                self._schedule.add(source.id, covered, self._fill.max_piece_bytes(source))
+                self._links[source] = _Link(source)
+        with self._changed:
+            for source, link in self._links.items():
+                if source not in feeds:
+                    self._end(link)
+                if not link.ended:
+                    share = -(-source.lanes * feeds[source] // FEEDS)
+                    link.lanes_wanted = min(max(share, 1), self._max_lanes)
+                    for _ in range(link.lanes_wanted - link.lanes):
+                        link.lanes += 1
+                        threading.Thread(
+                            target=self._lane, args=(link,), name="weightwire-lane", daemon=True
+                        ).start()
+        for source in self._sources.open_sources():
+            if source not in self._links:
+                self._sources.drop(source, None)
+
+    def _reap(self) -> None:
+        with self._changed:
+            over = [link for link in self._links.values() if link.ended and not link.reading]
+            for link in over:
+                del self._links[link.source]
+                self._schedule.remove(link.source.id)
+        for link in over:
+            self._sources.drop(link.source, link.error)
+
+    def _stop(self) -> None:
+        with self._changed:
+            for link in self._links.values():
+                if link.reading:
+                    self._end(link)
+                link.lanes_wanted = 0
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not any(link.reading for link in self._links.values()))
+        self._reap()
+
+    def _end(self, link: _Link, error: LinkError | None = None) -> None:
+        if not link.ended:
+            link.ended, link.error = True, error
+            link.source.abort()
+            self._changed.notify_all()
+            self._sources.wake()
+
+    def _lane(self, link: _Link) -> None:
+        while (claim := self._claim(link)) is not None:
+            try:
+                self._carry(link, claim)
+            except BaseException as error:  # noqa: BLE001  `run` raises it.
+                with self._changed:
+                    self._crashes.append(error)
+                    self._end(link)
+                    self._sources.wake()
+            finally:
+                with self._changed:
+                    link.reading -= 1
+                    if link.ended or not link.lanes_wanted or not self._schedule.missing_bytes:
+                        self._changed.notify_all()
+                        self._sources.wake()
+
+    def _claim(self, link: _Link) -> Claim | None:
+        source, schedule = link.source, self._schedule
+        with self._changed:
+            while not link.ended and link.lanes <= link.lanes_wanted:
+                schedule.relayed = self._relay.followed or self._sources.reads_from_relay
+                schedule.tune(source.id, link.lanes_wanted, source.latency)
+                if (claim := schedule.take(source.id, time.monotonic())) is not None:
+                    link.reading += 1
+                    return claim
+                self._changed.wait()
+            link.lanes -= 1
+            return None
+
+    def _carry(self, link: _Link, claim: Claim) -> None:
+        source = link.source
+        try:
+            with self._relay.receiving():
+                self._fill.fetch(source, claim.blocks)
+        except (NotYet, LinkError) as error:
+            with self._changed:
+                self._schedule.give_back(claim)
+                self._changed.notify_all()
+                if isinstance(error, LinkError):
+                    self._end(link, error)
+                elif not self._sources.heard(source, 0):
+                    self._end(link)
+            return
+        with self._changed:
+            self._schedule.finish(claim, time.monotonic())
+            self.received[source.address, source.transport, source.name] += claim.nbytes
+            total = self._fill.memory.manifest.nbytes
+            done = total - self._schedule.missing_bytes
+            if self._is_main:
+                self._relay.advance(done)
+            if not self._sources.heard(source, claim.nbytes):
+                self._end(link)
+            if self._listener is not None:
+                self._listener(done, total)
