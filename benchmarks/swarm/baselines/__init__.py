@@ -1,0 +1,1 @@
+"""What weightwire is compared with. The modules are apart because their Pythons are."""
