@@ -9,7 +9,7 @@ READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 PROTOS = $(wildcard src/weightwire/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-gpu test-install lint format bench bench-peers
+.PHONY: all proto proto-check docs demo test test-gpu test-install lint format bench bench-peers bench-swarm
 
 all: proto docs
 
@@ -41,6 +41,10 @@ bench: $(READY)
 
 bench-peers: $(READY) .venv-modelexpress/ready
 	$(RUN) benchmarks/with_modelexpress.py .venv-modelexpress/bin/python $(ARGS)
+
+# These flags spare the install of ModelExpress.
+bench-swarm: $(READY) $(if $(filter --no-baselines --redraw --modelexpress%,$(ARGS)),,.venv-modelexpress/ready)
+	$(RUN) -m benchmarks.swarm $(ARGS)
 
 docs: $(READY)
 	$(RUN) scripts/settings_table.py docs/settings.md
