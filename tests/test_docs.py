@@ -15,7 +15,7 @@ def test_the_readmes_python_example_runs(tmp_path):
         [sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True
     )
     assert (result.returncode, result.stderr) == (0, "")
-    assert re.search(r"MB in .* from 127\.0\.0\.1:\d+ \(local\)", result.stdout)
+    assert re.search(r"MB in .* from \S+ at 127\.0\.0\.1:\d+ \(local, ", result.stdout)
 
 
 def test_the_table_of_settings_is_current(tmp_path):

@@ -106,8 +106,9 @@ class Schedule:
         # Smaller towards the end, in proportion, so that all lanes finish together.
         everyone = sum(self._recent(other, now) for other in self._flows.values())
         last = usual * self._free_bytes / (2 * everyone) if everyone else 0
-        size = min(usual, max(last, _LAST_PIECES), flow.max_bytes)
-        return max(int(size), min(BLOCK_BYTES, flow.max_bytes))
+        size = min(usual, max(last, _LAST_PIECES))
+        # `take` stops short of this by up to a block.
+        return min(int(max(size, BLOCK_BYTES / 2)) + BLOCK_BYTES * 3 // 4, flow.max_bytes)
 
     def _recent(self, flow: _Flow, now: float) -> float:
         span = _RELAYED_SECONDS if self.relayed else _ALONE_SECONDS

@@ -22,6 +22,7 @@ from weightwire.memory import syscalls
 _LENGTH = struct.Struct("<I")
 _RUN = struct.Struct("qq")
 _PROGRESS_BYTES = 16 << 10  # Less than this counts as silence, so that a trickle cannot hold us.
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _M = TypeVar("_M", bound=Message)
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -69,13 +70,15 @@ class Channel:
         self.send_bytes(_LENGTH.pack(len(body)) + body, payload)
 
     def send_bytes(self, data: bytes, payload: Ints | None = None) -> None:
+        if payload is None:
+            self._move(lambda at: self.socket.send(data[at:], _NO_SIGPIPE), len(data))
+            return
         # One call for both, joined as bytes: numpy would release the GIL to concatenate.
         head = _RUN.pack(np.frombuffer(data, np.uint8).ctypes.data, len(data))
-        joined = head if payload is None else head + payload.tobytes()
-        self._move(syscalls.send, np.frombuffer(joined, np.int64).reshape(-1, 2), self.patience)
+        self.send_runs(np.frombuffer(head + payload.tobytes(), np.int64).reshape(-1, 2))
 
     def send_runs(self, runs: Ints) -> None:
-        self._move(syscalls.send, runs, self.patience)
+        self._move_runs(syscalls.send, runs)
 
     def receive(self, kind: type[_M], max_bytes: int, patience: float | None = None) -> _M:
         (length,) = _LENGTH.unpack(self.receive_bytes(_LENGTH.size, patience))
@@ -87,13 +90,13 @@ class Channel:
             raise LinkError("it sent a message that cannot be read") from None
 
     def receive_bytes(self, count: int, patience: float | None = None) -> bytes:
-        buffer = np.empty(count, dtype=np.uint8)
-        runs = np.array([[buffer.ctypes.data, count]], dtype=np.int64)
-        self._move(syscalls.receive, runs, patience or self.patience)
-        return buffer.tobytes()
+        view = np.empty(count, dtype=np.uint8).data  # Untouched until bytes arrive.
+        receive = self.socket.recv_into
+        self._move(lambda at: receive(view[at:], 0, socket.MSG_WAITALL), count, patience)
+        return view.tobytes()
 
     def receive_into(self, runs: Ints) -> None:
-        self._move(syscalls.receive, runs, self.patience)
+        self._move_runs(syscalls.receive, runs)
 
     def abort(self) -> None:
         """Wake the thread that uses it. `close` alone would leave a blocked read writing."""
@@ -104,22 +107,28 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
 
-    def _move(self, call: Callable[[int, Ints], int], runs: Ints, patience: float) -> None:
-        left = left_when_heard = syscalls.total(runs)
+    def _move_runs(self, call: Callable[[int, Ints], int], runs: Ints) -> None:
+        self._move(
+            lambda at: call(self.socket.fileno(), syscalls.skip(runs, at) if at else runs),
+            syscalls.total(runs),
+        )
+
+    def _move(self, step: Callable[[int], int], count: int, patience: float | None = None) -> None:
+        """`step` is told how many bytes have moved, and moves some more."""
+        patience = patience or self.patience
+        done = done_when_heard = 0
         heard = time.monotonic()
-        while left:
+        while done < count:
             try:
-                if not (moved := call(self.socket.fileno(), runs)):
+                if not (moved := step(done)):
                     raise LinkError("it closed the connection")
             except BlockingIOError:
                 moved = 0
             except OSError as error:
                 raise LinkError(f"the connection failed: {error.strerror}") from None
-            if not (left := left - moved):
+            if (done := done + moved) == count:
                 return
-            if left_when_heard - left >= _PROGRESS_BYTES:
-                heard, left_when_heard = time.monotonic(), left
+            if done - done_when_heard >= _PROGRESS_BYTES:
+                heard, done_when_heard = time.monotonic(), done
             elif time.monotonic() - heard >= patience:
                 raise LinkError(f"it was silent for {patience:.3g} s")
-            if moved:
-                runs = syscalls.skip(runs, moved)
