@@ -11,7 +11,7 @@ from benchmarks.swarm import kernel
 from benchmarks.swarm.cases import CASES, IPERF, MODELEXPRESS, SYSTEMS, WEIGHTWIRE, trials_of
 from benchmarks.swarm.nursery import ROOT
 from benchmarks.swarm.results import Results
-from benchmarks.swarm.run import run
+from benchmarks.swarm.run import run, simulate
 from benchmarks.swarm.table import say_results
 from weightwire.cli.output import say_json
 from weightwire.settings import parse_size
@@ -70,7 +70,10 @@ def _measure(options, results):
     if saved and options.size and options.size != saved:
         sys.exit(f"--results holds a model of {saved} bytes: drop --size, or name another file")
     results.data["size"] = saved or options.size or _SIZE
-    turns = _turns(options)
+    if "simulated" in (options.case or CASES) and WEIGHTWIRE in (options.system or SYSTEMS):
+        simulate(results)
+    if not (turns := _turns(options)):
+        return True
     _require_programs(turns, options.modelexpress)
     try:
         kernel.leave_the_machines_network()
@@ -98,7 +101,7 @@ def main():
     finished = options.redraw or _measure(options, results)
     if options.json:
         say_json(results.data)
-    elif results.data["trials"]:
+    else:
         say_results(results)
     if options.plot:
         from benchmarks.swarm.plot import draw

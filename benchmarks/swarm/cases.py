@@ -78,7 +78,9 @@ CASES = {
     "racks": [RACKS],
     "delay": [DELAYED, DELAY_LINE],
     "sweep": SWEEP,
+    "simulated": [],
 }
+SIMULATED = {_FAST: (1, 8, 1024), _SLOW: tuple(2**power for power in range(11))}
 
 
 def trials_of(cases):

@@ -20,8 +20,8 @@ def _series(results):
         missing = ", ".join(str(readers) for readers, seconds in times.items() if seconds is None)
         label = f"{system} (not run: {missing})" if missing else system
         yield system, label, {readers: seconds for readers, seconds in times.items() if seconds}
-    if simulated := results.data.get(_SIMULATED):
-        yield _SIMULATED, _SIMULATED, dict(sorted((int(n), s) for n, s in simulated.items()))
+    if simulated := results.simulated(SWEEP[0].mbit):
+        yield _SIMULATED, f"{WEIGHTWIRE}, {_SIMULATED}", simulated
 
 
 def draw(results, path):

@@ -1,8 +1,8 @@
 """The results, as a JSON file that later runs add to.
 
-    {"size": BYTES, "trials": {TRIAL: {SYSTEM: ENTRY}}, "simulated": {READERS: SECONDS}}
+    {"size": BYTES, "trials": {TRIAL: {SYSTEM: ENTRY}}, "simulated": {MBIT: {READERS: SECONDS}}}
 
-An entry has `rounds`, `not_run` or `failed`. `simulated` is optional, and only plotted.
+An entry has `rounds`, `not_run` or `failed`.
 """
 
 import json
@@ -40,6 +40,17 @@ class Results:
             "kernel": platform.release(),
             **entry,
         }
+        self.save()
+
+    def simulated(self, mbit):
+        times = self.data.get("simulated", {}).get(str(mbit), {})
+        return dict(sorted((int(readers), seconds) for readers, seconds in times.items()))
+
+    def put_simulated(self, mbit, readers, seconds):
+        self.data.setdefault("simulated", {}).setdefault(str(mbit), {})[str(readers)] = seconds
+        self.save()
+
+    def save(self):
         if self._path is not None:
             partial = self._path.with_name(f"{self._path.name}.partial")
             partial.write_text(json.dumps(self.data, indent=1) + "\n")

@@ -8,9 +8,12 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.swarm import rounds, systems
-from benchmarks.swarm.cases import GLOO, IPERF, MODELEXPRESS
+from benchmarks.swarm.cases import GLOO, IPERF, MODELEXPRESS, SIMULATED
 from benchmarks.swarm.lab import Failed
+from benchmarks.swarm.simulator import fan_out
 from weightwire.cli.output import note
+from weightwire.layout.blocks import Blocks
+from weightwire.layout.columns import ints
 
 _PROCESS_BYTES = 100 << 20
 # The copies that a baseline's source must send. This decides what is run, and is never a result.
@@ -28,6 +31,20 @@ def _why_not(trial, name, size, limit):
     if (trial.sources + trial.readers + 1) * (size + _PROCESS_BYTES) > available:
         return "it would not fit in memory"
     return None
+
+
+def simulate(results):
+    from weightwire.cli.bench.models import shapes_of  # It imports torch.
+
+    shapes = shapes_of("dense", results.data["size"]).values()
+    lengths = Blocks(ints([2 * math.prod(shape) for shape in shapes])).length
+    for mbit, counts in SIMULATED.items():
+        for readers in counts:
+            outcome = fan_out(readers, mbit, lengths)
+            if len(outcome.finished_at) != readers:
+                raise SystemExit(f"Of {readers} simulated readers, some never finished")
+            note(f"1 to {readers} at {mbit} Mbit/s, simulated: {outcome.seconds:.2f} s")
+            results.put_simulated(mbit, readers, outcome.seconds)
 
 
 def run(turns, results, count, limit, modelexpress_python):

@@ -98,6 +98,30 @@ def say_results(results):
     say("")
     for line in (*_remarks(results, trials), *_limits_of_the_delayed_link(results)):
         say(line)
+    for line in _simulated(results):
+        say(line)
+
+
+def _simulated(results):
+    def verdict(met):
+        return "met" if met else "MISSED"
+
+    for mbit, counts in cases.SIMULATED.items():
+        times, most = results.simulated(mbit), max(counts)
+        if most in times:
+            ratio = times[most] / times[1]
+            yield (
+                f"Simulated, 1 to {most:,} at {mbit} Mbit/s: {times[most]:.2f} s, {ratio:.2f} "
+                f"times 1 to 1 (at most 2: {verdict(ratio <= 2)})."
+            )
+    for trial in (cases.EIGHT, _LAST):
+        predicted = results.simulated(trial.mbit).get(trial.readers)
+        if predicted and (measured := results.median(trial, WEIGHTWIRE)):
+            error = predicted / measured - 1
+            yield (
+                f"Simulated, {trial.name}: {predicted:.2f} s, {error:+.1%} from the measured time "
+                f"(within 15%: {verdict(abs(error) <= 0.15)})."
+            )
 
 
 def _busiest_link(trial, record):

@@ -36,6 +36,10 @@ def parse_address(text: str) -> Address:
     raise ValueError("expected HOST:PORT, such as localhost:8001 or [::1]:8001")
 
 
+def is_ip(host: str) -> bool:
+    return _ip(host) is not None
+
+
 def is_loopback(host: str) -> bool:
     """Whether an IP address reaches only this host."""
     ip = _ip(host)

@@ -141,8 +141,11 @@ def test_help_imports_nothing_heavy():
 def test_with_no_network_the_demo_says_so_and_generates_a_model(tmp_path):
     result = run("demo", "--json", HF_HUB_CACHE=str(tmp_path))
     assert "No network" in result.stderr
-    tokens = json.loads(result.stdout)["tokens"]
-    assert tokens["after"] == tokens["original"] != tokens["before"]
+    story = json.loads(result.stdout)
+    assert story["tokens"]["after"] == story["tokens"]["original"] != story["tokens"]["before"]
+    assert story["replicas"].pop("replica 2") is None
+    assert [r["wire_bytes"] for r in story["replicas"].values()] == 3 * [story["report"]["nbytes"]]
+    assert "replica 2" in {s["name"] for r in story["replicas"].values() for s in r["sources"]}
 
 
 def test_bench_measures_every_path():

@@ -30,4 +30,5 @@ def _prepare_output() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("weightwire").addHandler(logging.StreamHandler())
-    logging.getLogger("weightwire.transfer.presence").setLevel(logging.INFO)  # A seed's retirement.
+    for module in ("presence", "door"):  # They tell of a seed's retirement, and of its draining.
+        logging.getLogger(f"weightwire.transfer.{module}").setLevel(logging.INFO)

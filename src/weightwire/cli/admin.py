@@ -1,19 +1,25 @@
-"""`status` and `retire`, which talk to the coordinator alone."""
+"""`status`, `retire` and `drain`, which hold nothing themselves."""
 
-import json
+import time
 from collections.abc import Sequence
 from contextlib import closing
-from datetime import UTC, datetime
 
-from weightwire.cli.output import say, say_json, say_table
-from weightwire.errors import NotFound
+from weightwire.addresses import is_ip, is_private_to_host, parse_address
+from weightwire.cli import status
+from weightwire.cli.output import note, say, say_json
+from weightwire.errors import InvalidInput, NotFound, Unauthorized, Unavailable, first_few
+from weightwire.fabric.place import network_id
 from weightwire.protocol.coordinator_pb2 import Version
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import checked_name, show
-from weightwire.settings import Settings
-from weightwire.telemetry import format_bytes
+from weightwire.protocol.peer_pb2 import Open
+from weightwire.settings import Settings, timeout_argument
+from weightwire.transfer.handshake import is_about_token, run_errand
+from weightwire.transport.channel import LinkError
+from weightwire.transport.tcp import NobodyListens
 
 _PATIENCE_SECONDS = 2.5  # Somebody is waiting at a terminal.
+_POLL_SECONDS = 0.1
 
 
 def listed_versions(settings: Settings, model: str = "") -> Sequence[Version]:
@@ -25,18 +31,11 @@ def show_status(server: str | None, as_json: bool) -> None:
     settings = Settings.gather({"server": server})
     versions = listed_versions(settings)
     if as_json:
-        say_json({"server": str(settings.server), "versions": list(map(_as_json, versions))})
+        say_json({"server": str(settings.server), "versions": list(map(status.as_json, versions))})
     elif not versions:
         say(f"The coordinator at {settings.server} lists no versions.")
     else:
-        rows = [["MODEL", "VERSION", "SIZE", "HOLDER", "ADDRESS", "TRANSPORTS"]]
-        for version in versions:
-            name = version.record.name
-            label = f"{name.version} ({name.variant})" if name.variant else name.version
-            start = [name.model, label, format_bytes(version.record.nbytes)]
-            holders = [[h.name, h.address, ",".join(h.transports)] for h in version.holders]
-            rows += [start + holder for holder in holders or [["none", "", ""]]]
-        say_table(rows)
+        status.say_tables(versions, settings.topology_levels)
 
 
 def retire_version(server: str | None, model: str, version: str) -> None:
@@ -48,22 +47,67 @@ def retire_version(server: str | None, model: str, version: str) -> None:
     say(f"Retired {show(name)}.")
 
 
-def _as_json(version: Version) -> dict[str, object]:
-    record = version.record
-    return {
-        "model": record.name.model,
-        "version": record.name.version,
-        "variant": record.name.variant,
-        "nbytes": record.nbytes,
-        "completed": datetime.fromtimestamp(record.stamp / 1e9, UTC).isoformat(),
-        "metadata": json.loads(record.metadata_json or "{}"),
-        "holders": [
-            {
-                "name": h.name,
-                "address": h.address,
-                "transports": list(h.transports),
-                "nbytes": h.nbytes,
-            }
-            for h in version.holders
-        ],
-    }
+def drain_holder(server: str | None, holder: str, timeout: float | None) -> None:
+    settings = Settings.gather({"server": server})
+    seconds = timeout_argument(timeout, settings)
+    deadline, readers = (
+        time.monotonic() + seconds,
+        dict.fromkeys(_addresses_of(holder, settings), 0),
+    )
+    told = 0
+    while True:
+        readers = {address: _drain(address, settings, count) for address, count in readers.items()}
+        if not (readers := {address: count for address, count in readers.items() if count}):
+            return say(f"Drained {holder}: it has no readers, and takes no more.")
+        left = sum(readers.values())
+        if time.monotonic() >= deadline:
+            raise Unavailable(
+                f"{holder} takes no more readers, but still has {left} after {seconds:g} s: "
+                "`weightwire status` shows who, or raise --timeout"
+            )
+        if left != told:
+            note(f"Waiting for {(told := left)} of its readers.")
+        time.sleep(_POLL_SECONDS)
+
+
+def _addresses_of(holder: str, settings: Settings) -> list[str]:
+    """An IP address needs no coordinator. Anything else, such as `trainer:0`, may be a name."""
+    try:
+        address = parse_address(holder)
+    except ValueError:
+        address = None
+    if address and (is_ip(address.host) or address.host == "localhost"):
+        return [str(address)]
+    try:
+        versions = listed_versions(settings)
+    except Unavailable:
+        if address is None:
+            raise
+        versions = []
+    listed = (member for v in versions for member in (*v.holders, *v.readers))
+    if not (named := [member for member in listed if member.name == holder and member.address]):
+        if address is None:
+            raise NotFound(
+                f"No holder is named {holder!r}: give a name that `weightwire status` lists, "
+                "or HOST:PORT"
+            )
+        return [str(address)]
+    if far := [h for h in named if is_private_to_host(h.address) and h.network != network_id()]:
+        where = first_few([h.address for h in far])
+        raise InvalidInput(f"{holder} listens at {where} of another host: run this there")
+    return sorted({h.address for h in named})
+
+
+def _drain(address: str, settings: Settings, had_readers: int) -> int:
+    try:
+        errand = Open(drain=True)
+        reply = run_errand(address, settings.token, errand, "draining", settings.dial_timeout)
+    except LinkError as error:
+        if is_about_token(error):
+            raise Unauthorized(f"At {address}, {error}: set WEIGHTWIRE_TOKEN to its own") from None
+        if had_readers and isinstance(error, NobodyListens):
+            return 0  # It has exited.
+        raise Unavailable(
+            f"The holder at {address} was not drained, as {error}: check `weightwire status`"
+        ) from None
+    return reply.draining.readers

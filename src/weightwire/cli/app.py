@@ -81,7 +81,7 @@ def seed(
 
 @app.command()
 def status(server: Server = None, json: Json = False) -> None:
-    """List models, versions and holders."""
+    """List versions, their holders with load and place, and the transfers under way."""
     from weightwire.cli.admin import show_status
 
     show_status(server, json)
@@ -93,6 +93,20 @@ def retire(model: str, version: str, server: Server = None) -> None:
     from weightwire.cli.admin import retire_version
 
     retire_version(server, model, version)
+
+
+@app.command()
+def drain(
+    holder: Annotated[str, typer.Argument(help="A name that `status` shows, or HOST:PORT.")],
+    server: Server = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="How long to wait.", show_default="300")
+    ] = None,
+) -> None:
+    """Stop a holder taking readers, and wait for those that it has."""
+    from weightwire.cli.admin import drain_holder
+
+    drain_holder(server, holder, timeout)
 
 
 @app.command()
@@ -114,7 +128,7 @@ def bench(
 
 @app.command()
 def demo(json: Json = False) -> None:
-    """Move a real model from one process into a random twin in another."""
+    """Fill several replicas of a real model at once, killing one on the way."""
     from weightwire.cli.demo import run_demo
 
     run_demo(json)

@@ -1,4 +1,4 @@
-"""`weightwire demo`: one process holds a model, and a second fills a random twin from it."""
+"""`weightwire demo`: a random twin fills from a model's holder, and then several replicas do."""
 
 import importlib.util
 import json
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from weightwire.cli.demo_swarm import REPLICA, run_swarm
 from weightwire.cli.output import note, say, say_json
 from weightwire.cli.worker import Worker
 from weightwire.client import serve
@@ -19,7 +20,6 @@ from weightwire.telemetry import format_bytes
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _HUB_SECONDS = 10.0
-_REPLICAS = "weightwire.cli.demo_replicas"
 _Tell = Callable[[str], None]
 
 
@@ -49,7 +49,7 @@ def _download(tell: _Tell) -> str | None:
 
 def _move_and_run(server: str, folder: str | None, scratch: Path, tell: _Tell) -> dict[str, Any]:
     name = MODEL if folder else "generated-llama"
-    with Worker(f"{_REPLICAS}:Replica") as first, Worker(f"{_REPLICAS}:Replica") as twin:
+    with Worker(REPLICA) as first, Worker(REPLICA) as twin:
         folder = folder or first.call("generate_checkpoint", str(scratch))
         first.begin("load", folder)
         twin.begin("build_random", folder)
@@ -59,33 +59,35 @@ def _move_and_run(server: str, folder: str | None, scratch: Path, tell: _Tell) -
         tell(f"  Prompt:       {expected['prompt']}")
         tell(f"  Original:     {expected['text']}")
         tell(f"  Twin, before: {before['text'][:70]}")
-        first.call("publish", server, name)
+        held = first.call("publish", server, name)
         report = twin.call("pull", server, name)
         _tell_report(report, tell)
         after = twin.call("answer")
         tell(f"  Twin, after:  {after['text']}")
-    if after["tokens"] != expected["tokens"]:
-        raise TransferFailed("The twin's tokens differ from the original's: please report this")
-    tell(f"The twin answers with the same {len(after['tokens'])} tokens.")
+        if after["tokens"] != expected["tokens"]:
+            raise TransferFailed("The twin's tokens differ from the original's: please report this")
+        tell(f"The twin answers with the same {len(after['tokens'])} tokens.")
+        replicas = run_swarm(server, held, tell)
     tokens = {"original": expected["tokens"], "before": before["tokens"], "after": after["tokens"]}
-    return {"model": name, "report": report, "tokens": tokens}
+    return {"model": name, "replicas": replicas, "report": report, "tokens": tokens}
 
 
 def _move_only(server: str, folder: str | None, scratch: Path, tell: _Tell) -> dict[str, Any]:
     name = MODEL if folder else "generated-llama"
-    with Worker(f"{_REPLICAS}:Replica") as first, Worker(f"{_REPLICAS}:Replica") as second:
+    with Worker(REPLICA) as first, Worker(REPLICA) as second:
         folder = folder or _write_embedding(scratch)
-        first.call("hold_checkpoint", server, folder)
+        held = first.call("hold_checkpoint", server, folder)
         tell(f"One process loaded {name}, and another now reads it from that one.")
-        report = second.call("hold_checkpoint", server, folder)
-    _tell_report(report, tell)
+        report = second.call("copy", server, held["model"], held["version"])
+        _tell_report(report, tell)
+        replicas = run_swarm(server, held, tell)
     tell("To see the copy answer a prompt, install torch and transformers: the `demo` extra.")
-    return {"model": name, "report": report, "tokens": None}
+    return {"model": name, "replicas": replicas, "report": report, "tokens": None}
 
 
 def _tell_report(report: dict[str, Any], tell: _Tell) -> None:
     moved, seconds = report["wire_bytes"], report["seconds"]
-    transports = " and ".join(source["transport"] for source in report["sources"])
+    transports = " and ".join(sorted({source["transport"] for source in report["sources"]}))
     tell(
         f"Pulled {format_bytes(moved)} in {seconds:.3f} s ({format_bytes(moved / seconds)}/s) "
         f"over the {transports} transport, with every byte checked."

@@ -1,14 +1,18 @@
-"""What the demo's two processes do. Each call on `weightwire` is what a user would write."""
+"""What the demo's processes do. Each call on `weightwire` is what a user would write."""
 
 import dataclasses
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import weightwire as ww
 from weightwire.cli.output import showing_progress
+from weightwire.settings import MIN_UPLOAD_RATE
+from weightwire.telemetry import progress_listener
 
 _PROMPT = "What is the capital of France?"
 _NEW_TOKENS = 16
+FILL_SECONDS = 3  # Uploads are held back to this, or there would be nothing to watch.
 
 
 class Replica:
@@ -37,16 +41,44 @@ class Replica:
         self._model = library.AutoModelForCausalLM.from_config(config, dtype=config.dtype).eval()
         return os.getpid()
 
-    def publish(self, server: str, name: str) -> None:
-        _connect(server).publish(name, "demo", self._model)
+    def publish(self, server: str, name: str) -> dict[str, Any]:
+        nbytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        client = _connect(server, name="the original", max_upload_rate=_rate_for(nbytes))
+        return _names(client.publish(name, "demo", self._model))
+
+    def hold_checkpoint(self, server: str, folder: str) -> dict[str, Any]:
+        nbytes = _connect(server).resolve(folder).nbytes
+        client = _connect(server, name="the original", max_upload_rate=_rate_for(nbytes))
+        return _names(client.load(folder))
+
+    def get_ready(self, server: str, name: str, nbytes: int) -> None:
+        self._client = _connect(
+            server, name=name, transport="tcp", max_upload_rate=_rate_for(nbytes)
+        )
+
+    def start_filling(self, model: str, version: str) -> None:
+        def count(done: int, total: int) -> None:
+            self._done = done
+
+        def fill() -> ww.Holding:
+            progress_listener.set(count)
+            return self._client.pull(model, version)
+
+        self._done = 0
+        self._filling = ThreadPoolExecutor(1).submit(fill)
+
+    def progress(self) -> tuple[int, dict[str, Any] | None]:
+        """The bytes that have arrived, and the report once there is one."""
+        ended = self._filling.done()
+        return self._done, dataclasses.asdict(self._filling.result().report) if ended else None
+
+    def copy(self, server: str, model: str, version: str) -> dict[str, Any]:
+        return dataclasses.asdict(_connect(server).pull(model, version, serve=False).report)
 
     def pull(self, server: str, name: str) -> dict[str, Any]:
         with showing_progress("Pulling"):
-            holding = _connect(server).pull(name, "demo", into=self._model)
+            holding = _connect(server).pull(name, "demo", into=self._model, serve=False)
         return dataclasses.asdict(holding.report)
-
-    def hold_checkpoint(self, server: str, folder: str) -> dict[str, Any]:
-        return dataclasses.asdict(_connect(server).load(folder).report)
 
     def answer(self) -> dict[str, Any]:
         import torch
@@ -71,8 +103,19 @@ class Replica:
         }
 
 
-def _connect(server: str) -> ww.Client:
-    return ww.connect(server, host="127.0.0.1", port=0)  # Whatever the environment is set up for.
+def _names(holding: ww.Holding) -> dict[str, Any]:
+    return {"model": holding.model, "version": holding.version, "nbytes": holding.report.nbytes}
+
+
+def _connect(server: str, **settings: Any) -> ww.Client:
+    for variable in [name for name in os.environ if name.startswith("WEIGHTWIRE_")]:
+        if variable != "WEIGHTWIRE_TOKEN":  # The rest may be set up for a real fleet.
+            del os.environ[variable]
+    return ww.connect(server, **settings)
+
+
+def _rate_for(nbytes: int) -> int:
+    return max(nbytes // FILL_SECONDS, MIN_UPLOAD_RATE)
 
 
 def _transformers() -> Any:

@@ -23,7 +23,8 @@ def run_coordinator(listen: str, as_json: bool, **settings: Any) -> None:
 def run_seed(uri: str, revision: str | None, as_json: bool, **arguments: Any) -> None:
     settings = Settings.gather(arguments)
     origin = storage.pin(uri, revision, settings.timeout)
-    listed_versions(settings, origin.model)  # `load` would go on alone, but nobody could find us.
+    if not settings.peers:  # `load` would go on alone, but nobody could find us.
+        listed_versions(settings, origin.model)
     with Client(settings) as client:
         with showing_progress("Loading"):
             holding = client.load(uri, revision=revision)

@@ -11,7 +11,7 @@ import xxhash
 from weightwire.protocol.coordinator_pb2 import Holder
 
 _LOAD_WEIGHT = 2.5  # From a load of 0.6, an idle source one level further takes every feed.
-_UNKNOWN_LOAD = 0.3  # Worse than idle, yet not bad enough to send a reader a level further.
+_UNKNOWN_LOAD = 0.2  # Worse than idle, yet not bad enough to send a reader a level further.
 _USE_WEIGHT = 0.4
 _TIE_BREAK = 1e-3
 
@@ -21,9 +21,12 @@ class Prospect(NamedTuple):
     source: Holder
     distance: int
     use: float  # The share of the source's link that readers already take.
+    takes_over: bool  # The reader would relay to those whom the source feeds now.
 
     @property
     def load(self) -> float:
+        if self.takes_over:
+            return 0  # The source would send no more than it does.
         if self.source.HasField("reading"):
             return 0  # Its NIC is full of what it receives, which leaves the other direction free.
         return self.source.load if self.source.HasField("load") else _UNKNOWN_LOAD

@@ -11,6 +11,7 @@
 """
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
@@ -126,37 +127,40 @@ class Swarm:
         if among is None:
             among = (m for m in self.members.values() if suffices(reader, m))
         select = selector_named(reader.reading.selector)
-        below = self._heights.get(reader.id, 0)
+        below, suspects = self._heights.get(reader.id, 0), self._suspects
 
-        def cost(source: Holder, far: int, used: int) -> float:
-            depth = self._depths[source.id]
+        def cost(prospect: Prospect, used: int) -> float:
+            depth = self._depths[prospect.source.id]
             excess = depth + 1 + below - MAX_DEPTH
             return (
-                select(Prospect(reader, source, far, min(used / FEEDS, 1)))
+                select(prospect._replace(use=min(used / FEEDS, 1)))
                 + _EXTRA_FEED * max(used + 1 - FEEDS, 0)
                 + _PER_HOP * depth
                 + (_TOO_DEEP + _PER_HOP_TOO_DEEP * excess if depth and excess > 0 else 0)
-                + _SUSPECT * (source.id in self._suspects)
+                + _SUSPECT * (prospect.source.id in suspects)
             )
 
         offers = []
-        for source in among:
-            if source.id not in shunned:
-                far = distance_between(reader, source)
-                used = (kept or {}).get(source.id, 0) + sum(
-                    other.reading.sources[source.id]
-                    for other in self._readers_of[source.id]
-                    if other.id != reader.id and not self._yields(other, reader, source, far)
-                )
-                offers.append((cost(source, far, used), source.id, far, used))
+        for source in (source for source in among if source.id not in shunned):
+            far, used = distance_between(reader, source), (kept or {}).get(source.id, 0)
+            takes_over = False
+            for other in self._readers_of[source.id]:
+                if self._yields(other, reader, source, far):
+                    takes_over |= _just_begun(other)
+                elif other.id != reader.id:
+                    used += other.reading.sources[source.id]
+            prospect = Prospect(reader, source, far, 0, takes_over)
+            offers.append((cost(prospect, used), source.id, used, prospect))
+        # Where a relay is already bringing a copy in, nobody else fetches one from further away.
+        relays = (p for *_, p in offers if not (is_complete(p.source) or p.source.id in suspects))
+        reach = min((prospect.distance for prospect in relays), default=math.inf)
+        offers = [offer for offer in offers if offer[-1].distance <= reach]
         heapq.heapify(offers)
         picks: Counter[str] = Counter()
         for _ in range(count if offers else 0):
-            _, best, far, used = offers[0]
+            _, best, used, prospect = offers[0]
             picks[best] += 1
-            heapq.heapreplace(
-                offers, (cost(self.members[best], far, used + 1), best, far, used + 1)
-            )
+            heapq.heapreplace(offers, (cost(prospect, used + 1), best, used + 1, prospect))
         return dict(picks)
 
     def _fill_up(self, reader: Holder, kept: Picks, shunned: Collection[str]) -> Picks:
@@ -177,11 +181,11 @@ class Swarm:
         return heirs
 
     def _yields(self, other: Holder, reader: Holder, source: Holder, far: int) -> bool:
-        """Whether `reader` should use `source` in spite of `other`, stepping in or else sharing."""
-        if not reader.transports or other.manifest != reader.manifest:
+        """Whether a newcomer should use `source` in spite of `other`: stepping in, or sharing."""
+        if reader.reading.key or not reader.transports or other.manifest != reader.manifest:
             return False
         if not other.transports:  # It would be the end of the chain.
-            return not reader.reading.key and _just_begun(other)
+            return _just_begun(other)
         return distance_between(other, source) > far
 
     def _can_step_before(self, reader: Holder, other: Holder, source: Holder) -> bool:

@@ -38,9 +38,6 @@ def aligned(lengths: Ints) -> Ints:
 
 def batches(lengths: Ints, max_bytes: int) -> Iterator[slice]:
     """Group consecutive blocks so that each group fits a buffer of `max_bytes`, or is one block."""
-    if 0 < len(lengths) <= min(max_bytes // BLOCK_BYTES, BATCH_BLOCKS):
-        yield slice(0, len(lengths))
-        return
     ends = np.cumsum(aligned(lengths))
     start = 0
     while start < len(ends):

@@ -16,6 +16,10 @@ _STREAMS = 4
 _SAME_HOST_BUFFER_BYTES = 512 << 10
 
 
+class NobodyListens(LinkError):
+    pass
+
+
 class TcpTransport(Transport):
     name = "tcp"
     one_sided = False
@@ -49,7 +53,8 @@ def dial_tcp(address: str, patience: float) -> Channel:
         raise LinkError(f"its address is malformed: {error}", lasting=True) from None
     except OSError as error:
         cause = error.strerror or f"no answer in {patience:.3g} s"
-        raise LinkError(f"it cannot be dialled: {cause}") from None
+        kind = NobodyListens if isinstance(error, ConnectionRefusedError) else LinkError
+        raise kind(f"it cannot be dialled: {cause}") from None
     try:
         return tcp_channel(sock, patience)
     except OSError as error:

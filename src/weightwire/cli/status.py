@@ -1,0 +1,80 @@
+"""The directory as `status` shows it: tables for people, and JSON for scripts."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from weightwire.cli.output import say, say_table
+from weightwire.protocol.coordinator_pb2 import Holder, Version
+from weightwire.telemetry import format_bytes
+
+
+def say_tables(versions: Sequence[Version], levels: Sequence[str]) -> None:
+    holders = [["MODEL", "VERSION", "SIZE", "HOLDER", "ADDRESS", "TRANSPORTS", "LOAD", "PLACE"]]
+    readers = [["MODEL", "VERSION", "READER", "PROGRESS", "FROM", "PLACE"]]
+    for version in versions:
+        name = version.record.name
+        start = [name.model, f"{name.version} ({name.variant})" if name.variant else name.version]
+        size = format_bytes(version.record.nbytes)
+        for holder in version.holders:
+            load = f"{holder.load:.0%}" if holder.HasField("load") else "unknown"
+            ways = [holder.address, ",".join(holder.transports)]
+            holders.append([*start, size, holder.name, *ways, load, _place(holder, levels)])
+        if not version.holders:
+            holders.append([*start, size, "none", "", "", "", ""])
+        for reader in _in_order(version):
+            done = f"{format_bytes(reader.reading.verified_bytes)} of {format_bytes(reader.nbytes)}"
+            sources = ",".join(_source_names(reader, version)) or "-"
+            readers.append([*start, reader.name, done, sources, _place(reader, levels)])
+    say_table(holders)
+    if len(readers) > 1:
+        say("")
+        say_table(readers)
+
+
+def as_json(version: Version) -> dict[str, object]:
+    record = version.record
+    return {
+        "model": record.name.model,
+        "version": record.name.version,
+        "variant": record.name.variant,
+        "nbytes": record.nbytes,
+        "completed": datetime.fromtimestamp(record.stamp / 1e9, UTC).isoformat(),
+        "metadata": json.loads(record.metadata_json or "{}"),
+        "holders": [
+            _listing(holder) | {"load": holder.load if holder.HasField("load") else None}
+            for holder in version.holders
+        ],
+        "transfers": [
+            _listing(reader)
+            | {
+                "verified_bytes": reader.reading.verified_bytes,
+                "sources": _source_names(reader, version),
+            }
+            for reader in _in_order(version)
+        ],
+    }
+
+
+def _listing(holder: Holder) -> dict[str, object]:
+    return {
+        "name": holder.name,
+        "address": holder.address,
+        "transports": list(holder.transports),
+        "nbytes": holder.nbytes,
+        "place": dict(holder.place),
+    }
+
+
+def _in_order(version: Version) -> list[Holder]:
+    return sorted(version.readers, key=lambda reader: tuple(reader.reading.key))
+
+
+def _source_names(reader: Holder, version: Version) -> list[str]:
+    members = (*version.holders, *version.readers)
+    return sorted(member.name for member in members if member.id in reader.reading.sources)
+
+
+def _place(holder: Holder, levels: Sequence[str]) -> str:
+    order = [*levels, *sorted(holder.place.keys() - levels)]
+    return ",".join(f"{level}={holder.place[level]}" for level in order if level in holder.place)
