@@ -1,5 +1,5 @@
 import os
-import signal
+import sys
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
@@ -72,18 +72,28 @@ def connect(server):
 
 
 @pytest.fixture
-def spawn():
-    """Start a `tests.support.peer.Peer` in a process of its own."""
+def spawn_many():
+    """Start a `tests.support.peer.Peer` for each set of settings, each in a process of its own."""
     workers = []
 
-    def start(server, *, python=None, env=None, **settings):
-        workers.append(
-            Worker("tests.support.peer:Peer", env=env, **({"python": python} if python else {}))
-        )
-        workers[-1].call("connect", server, **settings)
-        return workers[-1]
+    def start(server, each, **how):
+        workers.extend(started := [Worker("tests.support.peer:Peer", **how) for _ in each])
+        for worker, settings in zip(started, each, strict=True):
+            worker.begin("connect", server, **settings)
+        for worker in started:
+            worker.result()
+        return started
 
     yield start
     for worker in workers:
-        worker.process.send_signal(signal.SIGCONT)
+        worker.process.kill()
+    for worker in workers:
         worker.close()
+
+
+@pytest.fixture
+def spawn(spawn_many):
+    def start(server, *, python=sys.executable, env=None, **settings):
+        return spawn_many(server, [settings], python=python, env=env)[0]
+
+    return start

@@ -54,14 +54,15 @@ class _Node:
     number: int
     listing: Holder
     arrivals: np.ndarray
-    verified_bytes: int
+    front_bytes: int
     schedule: Schedule | None = None
     swarm: Swarm | None = None
     picks: dict = field(default_factory=dict)
     shunned: set = field(default_factory=set)
     bypass: Bypass = field(default_factory=Bypass)
     upstream: list = field(default_factory=list)
-    lanes: dict = field(default_factory=dict)  # By source.
+    lanes: dict = field(default_factory=dict)  # By source, and so is:
+    told: dict = field(default_factory=dict)
     waiting: list = field(default_factory=list)  # Other readers' lanes.
     followed: bool = False
     dead: bool = False
@@ -187,7 +188,7 @@ class Simulation:
         self._after(3 * self._round_trip, self._tick, node)
 
     def _die(self, node):
-        if not node.dead and node.verified_bytes != COMPLETE:
+        if not node.dead and node.front_bytes != COMPLETE:
             self._unfinished -= 1
         node.dead = True
         for source in list(node.lanes):
@@ -198,21 +199,24 @@ class Simulation:
                 self._after(self._round_trip, self._tend, other)
 
     def _tick(self, node):
-        if not node.dead and node.verified_bytes != COMPLETE:
-            node.listing.reading.verified_bytes = node.verified_bytes
+        if not node.dead and node.front_bytes != COMPLETE:
+            node.listing.reading.verified_bytes = node.listing.nbytes - node.schedule.missing_bytes
             if (listed := dict(node.listing.reading.sources)) != node.picks:
                 node.picks, node.swarm = listed, Swarm(self._listed.values())
             self._tend(node)
             self._after(_TICK_SECONDS, self._tick, node)
 
     def _tend(self, node):
-        if node.dead or node.verified_bytes == COMPLETE:
+        if node.dead or node.front_bytes == COMPLETE:
             return
         bypass, picks, now = node.bypass, node.picks, self._now
 
         def allowed(name):
             return name not in node.shunned and suffices(node.listing, self._listed[name])
 
+        for name in node.told.keys() & node.lanes.keys():
+            bypass.told(name, node.told[name], now)
+        node.upstream = bypass.line(picks, now)
         if bypass.trial and self._nodes[bypass.trial.rival].dead:
             node.shunned.add(bypass.trial.rival)
             bypass.call_off(now)
@@ -231,7 +235,7 @@ class Simulation:
             node.picks = picks
             self._list(node, picks)
             node.listing.reading.avoided[:] = node.shunned
-        bypass.consider(picks, node.verified_bytes, allowed, now)
+        bypass.consider(picks, node.front_bytes, allowed, now)
         if bypass.trial:
             bypass.began(now)
         self._staff(node, picks | ({bypass.trial.rival: 1} if bypass.trial else {}))
@@ -256,11 +260,12 @@ class Simulation:
             if lane.claim is not None:
                 node.schedule.give_back(lane.claim)
         node.schedule.remove(name)
+        node.told.pop(name, None)
 
     def _ask(self, lane):
         if not lane.closed and lane.claim is None:
             node = lane.reader
-            node.schedule.relayed = node.followed or lane.source.verified_bytes != COMPLETE
+            node.schedule.relayed = node.followed or lane.source.front_bytes != COMPLETE
             lane.claim = node.schedule.take(lane.source.host.name, self._now)
             if lane.claim is not None and not self._send_if_verified(lane):
                 lane.source.waiting.append(lane)
@@ -276,14 +281,22 @@ class Simulation:
                 len(self._nodes) + self._racks.index(n.host.rack) for n in (source, reader)
             )
             path += [2 * out, 2 * into + 1]
+        self._reply(lane)
         lane.slot = self._links.start(path, lane.claim.nbytes)
         self._sending[lane.slot] = lane
         return True
+
+    def _reply(self, lane):
+        source = lane.source
+        own = Mark(holder_id=source.host.name, front_bytes=source.front_bytes)
+        progress = Progress(line=[own, *source.upstream], receiving=bool(source.lanes))
+        lane.reader.told[source.host.name] = progress
 
     def _not_yet(self, lane, claim):
         if not lane.closed and lane.claim is claim and lane.slot is None:
             lane.source.waiting.remove(lane)
             lane.reader.schedule.give_back(claim)
+            self._reply(lane)
             self._heard(lane, 0)
 
     def _deliver(self, lane):
@@ -291,7 +304,7 @@ class Simulation:
         self._links.stop(lane.slot)
         node.schedule.finish(claim, self._now)
         node.arrivals[claim.blocks] += 1
-        node.verified_bytes += claim.nbytes
+        node.front_bytes = node.schedule.front_bytes
         if lane.source.host.rack != node.host.rack:
             self._outcome.uplink_bytes[node.host.rack] += claim.nbytes
         node.waiting = [w for w in node.waiting if not (w.closed or self._send_if_verified(w))]
@@ -302,10 +315,8 @@ class Simulation:
     def _heard(self, lane, nbytes):
         node, source = lane.reader, lane.source
         lane.claim = lane.slot = None
-        own = Mark(holder_id=source.host.name, verified_bytes=source.verified_bytes)
-        progress = Progress(line=[own, *source.upstream], receiving=bool(source.lanes))
-        node.bypass.heard(source.host.name, progress, nbytes, self._now)
-        node.upstream = node.bypass.line(node.picks)
+        node.bypass.heard(source.host.name, node.told[source.host.name], nbytes, self._now)
+        node.upstream = node.bypass.line(node.picks, self._now)
         if node.bypass.trial and node.bypass.trial.rival == source.host.name:
             self._tend(node)
         self._after(self._round_trip, self._ask, lane)
@@ -313,7 +324,7 @@ class Simulation:
     def _finish(self, node):
         for source in list(node.lanes):
             self._close(node, source)
-        node.verified_bytes, node.listing.whole = COMPLETE, True
+        node.front_bytes, node.listing.whole = COMPLETE, True
         node.listing = Holder.FromString(node.listing.SerializeToString())
         node.listing.ClearField("reading")
         if node.host.serves:

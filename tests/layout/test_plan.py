@@ -80,4 +80,18 @@ def test_only_missing_blocks_are_planned(missing):
     assert [(int(block.min()), int(block.max())) for block in blocks] == [(m, m) for m in missing]
 
 
+@given(st.lists(st.booleans(), min_size=6, max_size=6), st.integers(1, 1000))
+def test_slices_fill_exactly_the_blocks_that_are_asked_for(missing, column):
+    whole = torch.arange(7 * 101 * 1001, dtype=torch.int32).view(7, 101, 1001) + 1
+    halves = [
+        Shard(whole[..., a:b], (0, 0, a), whole.shape) for a, b in ((0, column), (column, 1001))
+    ]
+    held, wanted = memory_of({"w": halves}), memory_of({"w": (ours := torch.zeros_like(whole))})
+    plan = plan_for(needs_of(wanted.manifest, wanted.manifest, True), held.manifest)
+    carry_out(plan.pieces(np.flatnonzero(missing), BLOCK_BYTES), held, wanted)
+    blocks = (tensor.flatten().split(BLOCK_BYTES // 4) for tensor in (ours, whole))
+    for block, expected, asked in zip(*blocks, missing, strict=True):
+        assert torch.equal(block, expected * asked)
+
+
 _SIZES = {"a": 3 * BLOCK_BYTES + 1, "b": 5, "c": 2 * BLOCK_BYTES}

@@ -4,11 +4,14 @@ import dataclasses
 import hashlib
 import os
 import signal
+import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import weightwire as ww
 from weightwire.memory.host import ADDRESS_SPACE
+from weightwire.telemetry import progress_listener
 from weightwire.transfer import session
 
 
@@ -34,6 +37,36 @@ class Peer:
     def pull(self, model, version, **options):
         self.holding = self.client.pull(model, version, **options)
         return self._summary()
+
+    def start_pull(self, model, version, seconds_per_piece=0, **options):
+        """`seconds_per_piece` makes it a slow reader, until `hurry`."""
+        self.done, self.hurried = 0, threading.Event()
+
+        def listener(done, total):
+            self.done = done
+            self.hurried.wait(seconds_per_piece)
+
+        def pull():
+            progress_listener.set(listener)
+            return self.pull(model, version, **options)
+
+        self.pulling = ThreadPoolExecutor(1).submit(pull)
+
+    def progress(self):
+        return self.done
+
+    def followers(self):
+        return sum(offer.pulls for offer in list(self.client._node._offers.values()))
+
+    def hurry(self):
+        self.hurried.set()
+
+    def finish_pull(self):
+        return self.pulling.result()
+
+    def spoil_first_block(self):
+        (offer,) = self.client._node._offers.values()
+        self._flip(offer.memory.placement.runs[0, 0])
 
     def resolve(self, uri, **options):
         return dataclasses.asdict(self.client.resolve(uri, **options))

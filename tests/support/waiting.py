@@ -1,3 +1,5 @@
+import os
+import signal
 import socket
 import time
 from contextlib import contextmanager
@@ -11,6 +13,16 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+def kill(worker):
+    worker.process.kill()
+    worker.process.wait()
+
+
+def pause(worker):
+    worker.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, worker.process.pid, os.WSTOPPED | os.WNOWAIT)
 
 
 def free_port():

@@ -13,7 +13,7 @@ from tests.support import layouts
 from tests.support.devices import DEVICES, passing_tensors_on, torch_device
 from tests.support.files import write_checkpoint
 from tests.support.layouts import assert_same_bytes, blank_like, untouched
-from tests.support.waiting import after_first_piece, eventually, free_port
+from tests.support.waiting import after_first_piece, eventually, free_port, kill, pause
 
 QUICK = {"timeout": 2, "stall_timeout": 1, "buffer_bytes": "2MiB"}
 
@@ -30,16 +30,6 @@ def seeded(spawn, server, transport, tmp_path):
         return (names[0]["model"], names[0]["version"]), *holders
 
     return start
-
-
-def kill(holder):
-    holder.process.kill()
-    holder.process.wait()
-
-
-def pause(holder):
-    holder.process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, holder.process.pid, os.WSTOPPED | os.WNOWAIT)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -33,8 +33,8 @@ def run_swarm(server: str, held: dict[str, Any], tell: Callable[[str], None]) ->
         for replica in replicas.values():
             replica.result()
         tell(
-            f"Now {len(replicas)} more replicas start together, over TCP. Every upload is limited to "
-            f"{format_bytes(held['nbytes'] / FILL_SECONDS)}/s, so one copy takes {FILL_SECONDS} s."
+            f"Now {len(replicas)} more replicas start together, over TCP. Every upload is limited "
+            f"to {format_bytes(held['nbytes'] / FILL_SECONDS)}/s: one copy in {FILL_SECONDS} s."
         )
         began = time.monotonic()
         for replica in replicas.values():

@@ -47,10 +47,14 @@ class Schedule:
     def __init__(self, blocks: Ints, lengths: Ints) -> None:
         """`blocks` are the missing ones in the order of reading, with the length of each."""
         self.missing_bytes = int(lengths.sum())
+        self.front_bytes = 0  # Those that have arrived before the first gap.
         self.relayed = False  # Whether this reader reads from a relay, or is one.
         self._blocks, self._lengths = blocks, lengths
         self._free = np.ones(len(blocks), dtype=bool)
         self._free_bytes = self.missing_bytes
+        self._absent = np.ones(len(blocks) + 1, dtype=bool)
+        self._starts = np.concatenate(([0], np.cumsum(lengths)))
+        self._front = 0
         self._flows: dict[str, _Flow] = {}
 
     def add(self, source: str, serves: Bools, max_bytes: int) -> None:
@@ -85,6 +89,9 @@ class Schedule:
         flow = self._flows[claim.source]
         flow.recent = self._recent(flow, now) + claim.nbytes
         self.missing_bytes -= claim.nbytes
+        self._absent[claim.places] = False
+        self._front += int(self._absent[self._front :].argmax())  # It stops at the first.
+        self.front_bytes = int(self._starts[self._front])
 
     def give_back(self, claim: Claim) -> None:
         """Only once the read has provably stopped."""

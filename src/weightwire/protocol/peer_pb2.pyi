@@ -80,12 +80,14 @@ class Progress(_message.Message):
     def __init__(self, line: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ..., receiving: bool = ...) -> None: ...
 
 class Mark(_message.Message):
-    __slots__ = ("holder_id", "verified_bytes")
+    __slots__ = ("holder_id", "front_bytes", "just_tried")
     HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
-    VERIFIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FRONT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    JUST_TRIED_FIELD_NUMBER: _ClassVar[int]
     holder_id: str
-    verified_bytes: int
-    def __init__(self, holder_id: _Optional[str] = ..., verified_bytes: _Optional[int] = ...) -> None: ...
+    front_bytes: int
+    just_tried: bool
+    def __init__(self, holder_id: _Optional[str] = ..., front_bytes: _Optional[int] = ..., just_tried: bool = ...) -> None: ...
 
 class Inventory(_message.Message):
     __slots__ = ("proof", "versions", "address")

@@ -203,7 +203,7 @@ class _Pull:
         assert offer is not None
         self._clock.switch("digests")
         fill.digest_the_rest()
-        self._sources.relay.advance(COMPLETE)
+        self._sources.relay.advance(fill.memory.manifest.nbytes, COMPLETE)
         self._clock.switch("publication")
         offer.whole = fill.needs.whole
         self._node.admit_readers(offer)

@@ -15,7 +15,7 @@ from weightwire.protocol.peer_pb2 import Mark, Progress
 class Relay:
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex
-        self.verified_bytes = 0
+        self.verified_bytes = self.front_bytes = 0
         self.upstream: list[Mark] = []
         self.followed = False  # Whether anybody has come to read from it.
         self.drained = False
@@ -27,16 +27,16 @@ class Relay:
 
     @property
     def complete(self) -> bool:
-        return self.verified_bytes == COMPLETE
+        return self.front_bytes == COMPLETE
 
     def watch(self, verified: Bools) -> None:
         """The pull sets a block's digest, then its flag here, then calls `advance`."""
         self._verified = verified
 
-    def advance(self, verified_bytes: int) -> None:
+    def advance(self, verified_bytes: int, front_bytes: int) -> None:
         """Wakes only those who can now go on, for this runs once for every piece."""
         with self._lock:
-            self.verified_bytes = verified_bytes
+            self.verified_bytes, self.front_bytes = verified_bytes, front_bytes
             for bell, blocks in list(self._waiting.items()):
                 if self._verified[blocks].all():
                     del self._waiting[bell]
@@ -64,5 +64,5 @@ class Relay:
             self._receiving.remove(token)
 
     def progress(self) -> Progress:
-        own = Mark(holder_id=self.id, verified_bytes=self.verified_bytes)
+        own = Mark(holder_id=self.id, front_bytes=self.front_bytes)
         return Progress(line=[own, *self.upstream], receiving=bool(self._receiving))

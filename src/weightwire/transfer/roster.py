@@ -167,8 +167,8 @@ class Roster:
         with self._lock:
             request = pb.JoinRequest(name=self._name, reader=self.me)
         request.wants_members, self._wants_members = self._wants_members, False
-        sent, total = request.reader.reading, request.reader.nbytes
-        sent.verified_bytes = total if self._relay.complete else self._relay.verified_bytes
+        sent = request.reader.reading
+        sent.verified_bytes = self._relay.verified_bytes
         if self._relay.drained:
             request.reader.ClearField("transports")
         reply = self._node.directory.join(request)

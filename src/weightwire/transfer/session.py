@@ -94,7 +94,7 @@ class Session:
 
     def _progress(self) -> Progress:
         if self.offer.relay is None:
-            return Progress(line=[Mark(holder_id=self.offer.id, verified_bytes=COMPLETE)])
+            return Progress(line=[Mark(holder_id=self.offer.id, front_bytes=COMPLETE)])
         return self.offer.relay.progress()
 
     def _send_manifest(self, digest: bytes) -> None:

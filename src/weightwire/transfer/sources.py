@@ -156,7 +156,7 @@ class Sources:
         with self._bypass_lock:
             now, bypass, picks = time.monotonic(), self._bypass, self._picks
             bypass.heard(source.id, source.progress, nbytes, now)
-            self.relay.upstream = bypass.line(picks)
+            self.relay.upstream = bypass.line(picks, now)
             if bypass.trial is None or bypass.trial.rival != source.id:
                 return True
             bypass.judge(picks, now)
@@ -357,13 +357,16 @@ class Sources:
 
         with self._bypass_lock:
             now, bypass = time.monotonic(), self._bypass
+            for source in self._dialer.open.values():
+                bypass.told(source.id, source.progress, now)
+            self.relay.upstream = bypass.line(self._picks, now)
             if (trial := bypass.trial) is not None and not allowed(trial.rival):
                 bypass.call_off(now)
             bypass.judge(self._picks, now)
             if bypass.won and (trial := bypass.trial) is not None:
                 self._dialer.condemn(trial.laggard, Stuck("it lagged behind its own source"))
                 self._picks = bypass.switch(self._picks)
-            bypass.consider(self._picks, self.relay.verified_bytes, allowed, now)
+            bypass.consider(self._picks, self.relay.front_bytes, allowed, now)
             if bypass.trial is not None and bypass.trial.rival in self._dialer.open:
                 bypass.began(now)
             line = self.relay.upstream

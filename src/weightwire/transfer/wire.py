@@ -158,7 +158,7 @@ class Wire:
             total = self._fill.memory.manifest.nbytes
             done = total - self._schedule.missing_bytes
             if self._is_main:
-                self._relay.advance(done)
+                self._relay.advance(done, self._schedule.front_bytes)
             if not self._sources.heard(source, claim.nbytes):
                 self._end(link)
             if self._listener is not None:

@@ -1,0 +1,180 @@
+"""What relays and stripes do with every kind of destination. The readers here are threads."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import weightwire as ww
+from tests.support import layouts
+from tests.support.devices import DEVICE_PAIRS, DEVICES, passing_tensors_on, torch_device
+from tests.support.files import write_checkpoint
+from tests.support.gate import Gate
+from tests.support.layouts import assert_same_bytes, blank_like
+from tests.support.waiting import eventually
+from weightwire.telemetry import progress_listener
+from weightwire.transfer.stored import StorageSource
+
+SMALL = {"buffer_bytes": "4MiB", "timeout": 90}
+
+
+@pytest.fixture
+def start():
+    """Start a verb on a thread, and return once it has received something."""
+
+    def submit(verb, *arguments, device="cpu", wait=True):
+        arrived = threading.Event()
+
+        def run():
+            progress_listener.set(lambda done, total: arrived.set())
+            return verb(*arguments)
+
+        with passing_tensors_on(device):
+            pulling = pool.submit(run)
+            eventually(lambda: not wait or arrived.is_set() or pulling.done(), 60)
+        return pulling
+
+    with ThreadPoolExecutor(8) as pool:
+        yield submit
+
+
+def shares(holding):
+    report = holding.report
+    parts = (Counter({s.name: s.nbytes / report.wire_bytes}) for s in report.sources)
+    return sum(parts, Counter())
+
+
+@pytest.mark.parametrize(("first", "second"), DEVICE_PAIRS)
+def test_a_relay_passes_on_slices_that_it_is_still_gathering(
+    connect, model, monkeypatch, start, transport, first, second
+):
+    whole = {name: layouts.noise((1500, 700), torch.int32, n) for n, name in enumerate("abc")}
+    columns = {
+        name: [ww.Shard(t[:, at : at + 350], (0, at), t.shape) for at in (0, 350)]
+        for name, t in whole.items()
+    }
+    gate = Gate(monkeypatch, connect(**SMALL).publish(model, "1", columns), share=0.7)
+    pulls, filled = [], []
+    for name, device in (("relay", first), ("leaf", second)):
+        into = blank_like(whole, torch_device(device))
+        into["b"] = into["b"].view(700, 1500).T
+        client = connect(name=name, transport=transport, **SMALL)
+        pulls.append(start(client.pull, model, "1", into, device=device))
+        filled.append(into)
+    assert not pulls[0].done()
+    gate.open()
+    assert shares(pulls[1].result())["relay"] > 0.3
+    pulls[0].result()
+    for into in filled:
+        assert_same_bytes(into, whole)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_reader_draws_on_several_sources(connect, model, monkeypatch, start, transport, device):
+    """Each source keeps back its pieces until all have been asked for one."""
+    weights, everyone = layouts.plain(), threading.Barrier(3, timeout=60)
+    for name in "abc":
+        client = connect(name=name)
+        client.publish(model, "1", weights)
+        way, first = client._node.transports[transport], threading.Lock()
+
+        def send(*arguments, send=way.send, first=first):
+            if first.acquire(blocking=False):
+                everyone.wait()
+            send(*arguments)
+
+        way.send = send
+    into = blank_like(weights, torch_device(device))
+    with passing_tensors_on(device):
+        holding = connect(transport=transport, stall_timeout=60).pull(model, "1", into)
+    assert_same_bytes(into, weights)
+    assert shares(holding).keys() == set("abc")
+    assert holding.report.wire_bytes == holding.report.nbytes
+
+
+def test_a_source_with_a_limited_upload_does_less(connect, model):
+    connect(name="limited", max_upload_rate="1MB/s").publish(model, "1", layouts.plain())
+    connect(name="free").publish(model, "1", layouts.plain())
+    holding = connect(transport="tcp").pull(model, "1")
+    assert_same_bytes(holding.tensors, layouts.plain())
+    assert shares(holding)["limited"] < 0.25
+
+
+def test_a_relay_that_has_not_checked_a_tie_cannot_vouch_for_it(connect, model, monkeypatch, start):
+    """Both tie two tensors that differ in the version. The first is slow to find out."""
+    holding = connect().publish(model, "1", layouts.tied(differ=True))
+    session, go_on = ww.transfer.session.Session, threading.Event()
+    monkeypatch.setattr(
+        session, "_digest", lambda *a, digest=session._digest: go_on.wait(60) and digest(*a)
+    )
+    pulls = []
+    for count in (1, 2):
+        into = blank_like(layouts.tied())
+        into["head"] = into["embed"]
+        pulls.append(start(connect(stall_timeout=60).pull, model, "1", into, wait=False))
+        eventually(lambda count=count: holding._offer.pulls == count)
+    go_on.set()
+    for pulling in pulls:
+        with pytest.raises(ww.LayoutMismatch, match="share memory"):
+            pulling.result()
+
+
+def test_a_relay_whose_pull_fails_stops_serving_before_it_returns(
+    connect, model, monkeypatch, start
+):
+    gate = Gate(monkeypatch, connect(name="source", **SMALL).publish(model, "1", layouts.plain()))
+    relay, fail = connect(name="relay", **SMALL), threading.Event()
+
+    def pull_until_told():
+        def listener(done, total, tell=progress_listener.get()):  # noqa: B008
+            tell(done, total)
+            if fail.is_set():
+                raise OSError("the disk is on fire")
+
+        progress_listener.set(listener)
+        relay.pull(model, "1", blank_like(layouts.plain()))
+
+    failing = start(pull_until_told)
+    leaf = start(connect(**SMALL).pull, model, "1", blank_like(layouts.plain()))
+    fail.set()
+    gate.open()
+    with pytest.raises(ww.TransferFailed, match="on fire"):
+        failing.result()
+    assert not relay._node._offers
+    assert_same_bytes(leaf.result().tensors, layouts.plain())
+    assert shares(leaf.result()).keys() == {"relay", "source"}
+    assert not relay._node.directory.list(model, 5)[0].readers
+
+
+def test_a_relay_with_nothing_to_send_is_dropped_after_stall_timeout(connect, model, start):
+    """It cannot start, for it must first release what it held, and a reader of that is stuck."""
+    trainer, relay, into = connect(name="source"), connect(name="relay"), blank_like(layouts.plain())
+    for seed in (0, 1):
+        trainer.publish(model, str(seed), layouts.plain(seed))
+    relay.pull(model, "0", into)._offer._pulls[stuck := object()] = ww.protocol.peer_pb2.Open()
+    (old,) = relay._node._offers.values()
+    waiting = start(relay.pull, model, "1", into, wait=False)
+    eventually(lambda: not old.admitting)
+    holding = connect(stall_timeout=1, timeout=600).pull(model, "1", blank_like(into))
+    assert_same_bytes(holding.tensors, layouts.plain(1))
+    assert "had nothing to send for 1 s" in holding.report.fallbacks[0]
+    old.leave(stuck)
+    assert_same_bytes(waiting.result().tensors, layouts.plain(1))
+
+
+def test_replicas_that_load_together_read_storage_once(connect, tmp_path, monkeypatch, start):
+    folder, go_on, reads = write_checkpoint(tmp_path, layouts.plain()), threading.Event(), []
+
+    def read(*arguments, read=StorageSource.read):
+        reads.append(None)
+        assert len(reads) < 8 or go_on.wait(60)
+        return read(*arguments)
+
+    monkeypatch.setattr(StorageSource, "read", read)
+    loads = [start(connect(name=name, **SMALL).load, folder) for name in "abc"]
+    go_on.set()
+    assert [shares(load.result()).most_common(1)[0][0] for load in loads] == ["storage", "a", "b"]
+    assert not any("storage" in shares(load.result()) for load in loads[1:])
+    assert_same_bytes(loads[-1].result().tensors, layouts.plain())
