@@ -17,6 +17,19 @@ def test_arguments_beat_variables_which_beat_defaults(monkeypatch):
     ("name", "value"),
     [
         *(("timeout", value) for value in (0, -1, "nan", "inf", "soon", True)),
+        *(
+            (bound, value)
+            for bound in ("dial_timeout", "dial_backoff")
+            for value in (0, -1, "inf", "-inf", "nan", "soon")
+        ),
+        *(("peers", value) for value in ("pods", "a:1,b", "a:70000", "http://a:1", ",")),
+        ("selector", "nearest"),
+        *(("max_upload_rate", value) for value in (0, -1, "999kB", "inf", "nan", "fast")),
+        *(("topology_levels", value) for value in (",", "rack,Rack", "rack,a\nb")),
+        *(
+            ("load_metrics_url", value)
+            for value in ("localhost:8000", "file:///metrics", "http://", "http://a:0")
+        ),
         ("port", "tcp://10.0.0.1:8001"),
         ("port", "9001-9000"),
         ("port", 70000),
@@ -36,6 +49,43 @@ def test_a_bad_argument_is_an_error_and_a_bad_variable_a_warning(monkeypatch, ca
     monkeypatch.setenv(f"WEIGHTWIRE_{name.upper()}", str(value))
     assert Settings.gather({}) == default
     assert f"WEIGHTWIRE_{name.upper()}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("dial_timeout", "0.25", 0.25),
+        ("dial_backoff", " 2 ", 2),
+        ("peers", "pods:1, [::1]:2,::1:3,", (("pods", 1), ("::1", 2), ("::1", 3))),
+        ("selector", " Load_Aware ", "load_aware"),
+        *(
+            ("selector", selector, selector)
+            for selector in ("random", "rendezvous_hash", "topology_aware", "balanced")
+        ),
+        ("max_upload_rate", "1MB", 1_000_000),
+        ("max_upload_rate", "1.5 GiB/s", 3 << 29),
+        ("topology_levels", "Zone, rack,host", ("zone", "rack", "host")),
+        ("load_metrics_url", "http://[::1]:8000/metrics\n", "http://[::1]:8000/metrics"),
+    ],
+)
+def test_a_good_value_is_the_same_as_argument_and_variable(monkeypatch, name, text, value):
+    assert getattr(Settings.gather({name: text}), name) == value
+    monkeypatch.setenv(f"WEIGHTWIRE_{name.upper()}", text)
+    assert getattr(Settings.gather({}), name) == value
+
+
+def test_peers_and_levels_may_be_lists():
+    settings = Settings.gather({"peers": ["a:1", "b:2"], "topology_levels": ["zone", "rack"]})
+    assert (settings.peers, settings.topology_levels) == ((("a", 1), ("b", 2)), ("zone", "rack"))
+
+
+@pytest.mark.parametrize("url", ["ftp://me:hunter2@a/metrics", "http://me:hunter2/metrics"])
+def test_a_bad_metrics_url_is_not_shown_for_it_may_hold_a_password(monkeypatch, caplog, url):
+    with pytest.raises(ww.InvalidInput, match="<hidden>") as caught:
+        ww.connect(load_metrics_url=url)
+    monkeypatch.setenv("WEIGHTWIRE_LOAD_METRICS_URL", url)
+    assert Settings.gather({}).load_metrics_url == ""
+    assert "hunter2" not in str(caught.value) + caplog.text
 
 
 def test_a_misspelt_setting_gets_a_suggestion():
