@@ -39,8 +39,9 @@ class PeerDirectory:
     def find(
         self, name: pb.Name, network: str, seen_tag: str, wait: float, patience: float | None
     ) -> pb.FindReply:
+        """The tag lists the holders seen so far. Only another ends the search early."""
         deadline = time.monotonic() + (wait if wait > 0 else MIN_ATTEMPT_SECONDS)
-        search = _Search(self._settings, name, deadline, repeats=wait > 0)
+        search = _Search(self._settings, name, set(seen_tag.split()), deadline, repeats=wait > 0)
         try:
             while not (self._closed or search.is_over()):
                 search.listen()
@@ -48,7 +49,7 @@ class PeerDirectory:
             search.stop()
         if self._closed:
             raise InvalidInput("This client is closed: make another with connect()")
-        return pb.FindReply(version=search.result())
+        return pb.FindReply(version=search.result(), tag=" ".join(sorted(search.seen)))
 
     def announce(
         self, record: pb.Record, holder: pb.Holder | None, patience: float | None
@@ -93,7 +94,10 @@ def _refuse(verb: str) -> NoReturn:
 class _Search:
     """A thread for each name and each address, so that one that stalls holds up no other."""
 
-    def __init__(self, settings: Settings, name: pb.Name, deadline: float, repeats: bool) -> None:
+    def __init__(
+        self, settings: Settings, name: pb.Name, seen: set[str], deadline: float, repeats: bool
+    ) -> None:
+        self.seen = seen
         self._settings, self._deadline, self._repeats = settings, deadline, repeats
         self._errand = Open(inquiry=name)
         self._news: queue.SimpleQueue[tuple[str, Inventory | LinkError | None]]
@@ -101,6 +105,7 @@ class _Search:
         self._stopped = threading.Event()
         self._lock = threading.Lock()
         self._asked: set[str] = set()
+        self._unresolved = set(settings.peers)
         self._busy = 0
         self._answered: set[str] = set()
         self._errors: dict[str, LinkError] = {}
@@ -112,7 +117,8 @@ class _Search:
     def is_over(self) -> bool:
         errors = self._errors.values()
         with self._lock:
-            refused = len(errors) >= len(self._asked) > 0 and all(map(is_about_token, errors))
+            all_failed = not self._unresolved and len(errors) >= len(self._asked)
+            refused = all_failed and all(map(is_about_token, errors))
             idle = not self._busy
         return time.monotonic() >= self._deadline or idle or (refused and not self._answered)
 
@@ -129,9 +135,10 @@ class _Search:
             self._attempts[address] = self._attempts.get(address, 0) + 1
         else:
             self._answered.add(address)
-            if news.versions:
+            self._found += news.versions
+            if new := {h.id for version in news.versions for h in version.holders} - self.seen:
+                self.seen |= new
                 self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
-                self._found += news.versions
 
     def stop(self) -> None:
         self._stopped.set()
@@ -148,12 +155,12 @@ class _Search:
 
     def _explain(self) -> Exception:
         with self._lock:
-            asked = sorted(self._asked | self._errors.keys())
-        stories = [
-            f"{address} ({self._attempts.get(address, 1)} attempts): "
-            f"{self._errors.get(address, 'it gave no answer')}"
-            for address in asked or map(str, self._settings.peers)
-        ]
+            asked = sorted({*self._asked, *self._errors, *map(str, self._unresolved)})
+        stories = []
+        for address in asked:
+            count = self._attempts.get(address, 1)
+            error = self._errors.get(address, "it gave no answer")
+            stories.append(f"{address} ({count} attempt{'' if count == 1 else 's'}): {error}")
         why = f"0 of {len(stories)} peers answered: {first_few(stories, separator='; ')}"
         if self._errors and all(map(is_about_token, self._errors.values())):
             return Unauthorized(f"{why}: give every process the same WEIGHTWIRE_TOKEN")
@@ -192,6 +199,8 @@ class _Search:
             raise LinkError(f"it does not resolve: {error.strerror}") from None
         for ip in random.sample(found, len(found)):
             self._start(Address(ip, peer.port), resolved=True)
+        with self._lock:
+            self._unresolved.discard(peer)
         return found == [peer.host]
 
     def _ask(self, address: str) -> bool:
