@@ -63,7 +63,8 @@ def drain_holder(server: str | None, holder: str, timeout: float | None) -> None
         if time.monotonic() >= deadline:
             raise Unavailable(
                 f"{holder} takes no more readers, but still has {left} after {seconds:g} s: "
-                "`weightwire status` shows who, or raise --timeout"
+                "`weightwire status` shows who. It is no longer listed by name, so to wait "
+                f"longer, drain {first_few(list(readers))} with a larger --timeout"
             )
         if left != told:
             note(f"Waiting for {(told := left)} of its readers.")

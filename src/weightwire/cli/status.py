@@ -71,8 +71,9 @@ def _in_order(version: Version) -> list[Holder]:
 
 
 def _source_names(reader: Holder, version: Version) -> list[str]:
-    members = (*version.holders, *version.readers)
-    return sorted(member.name for member in members if member.id in reader.reading.sources)
+    """A holder that is being drained or released still feeds its readers, but is not listed."""
+    names = {member.id: member.name for member in (*version.holders, *version.readers)}
+    return sorted(names.get(source, "(unlisted)") for source in reader.reading.sources)
 
 
 def _place(holder: Holder, levels: Sequence[str]) -> str:
