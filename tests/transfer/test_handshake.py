@@ -238,8 +238,8 @@ def test_a_retry_waits_for_dial_backoff(whole, reader, manners):
 
 
 def test_the_backoff_grows(whole, reader):
-    """A second has room for 8 attempts with pauses that double, and for 50 with even ones."""
-    address, pulling = whole().put_behind().address, reader(timeout=1, dial_backoff=0.02)
+    """There is room for 8 attempts with pauses that double, and for 50 with even ones."""
+    address, pulling = whole().put_behind().address, reader(timeout=0.5, dial_backoff=0.01)
     pulling.fail()
     assert len(pulling.allowed[address]) <= 15
 
@@ -274,7 +274,7 @@ def test_a_malformed_or_missing_address_fails_at_once_and_alone(whole, reader, a
 
 
 def test_the_error_counts_those_that_answered_and_tells_of_the_other(parts, reader):
-    address, pulling = parts[2].put_behind().address, reader(timeout=2)
+    address, pulling = parts[2].put_behind().address, reader(timeout=1.5)
     error = pulling.fail()
     assert "2 of 3 sources answered" in error
     attempts = re.search(rf"has-c at {address} \((\d+) attempts\b.*Connection refused", error)
@@ -287,7 +287,7 @@ def test_the_error_counts_those_that_answered_and_tells_of_the_other(parts, read
 def test_the_error_gives_each_its_own_attempts_and_last_error(parts, reader):
     parts[1].list_at("nonsense")
     front = parts[2].put_behind(hang_up, lambda _, sock: sock.sendall(b"HTTP/1.1 400 " * 10))
-    tally, *stories = reader(timeout=2, dial_backoff=0.01).fail().split("; ")
+    tally, *stories = reader(timeout=1.5, dial_backoff=0.01).fail().split("; ")
     malformed, stranger = sorted(stories)
     assert "1 of 3 sources answered" in tally
     assert re.match(r"has-b at nonsense \(1 attempt\b.*malformed", malformed)
@@ -300,5 +300,5 @@ def test_an_address_may_be_ipv6_bracketed_or_not(whole, reader, form):
     holder = whole()
     front = holder.put_behind(holder.forward, host="::1")
     holder.list_at(form.format(front.port))
-    reader(timeout=20).pull()
+    reader(timeout=1.50).pull()
     assert front.connections == 1
