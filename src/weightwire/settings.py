@@ -4,6 +4,7 @@ An invalid argument is an error. An invalid variable only warns, because platfor
 that nobody asked for: Kubernetes defines `WEIGHTWIRE_PORT` beside a Service named weightwire.
 """
 
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -138,10 +139,11 @@ def _topology(value: object) -> Mapping[str, str]:
 
 
 def _url(value: object) -> str:
-    parts = urlsplit(url := _text(value))
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("expected a URL, such as http://localhost:8000/metrics")
-    return url
+    with contextlib.suppress(ValueError):  # Its text would quote the URL, which may be secret.
+        parts = urlsplit(url := _text(value))
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise ValueError("expected a URL, such as http://localhost:8000/metrics")
 
 
 def _flag(value: object) -> bool:
