@@ -9,7 +9,7 @@ READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 PROTOS = $(wildcard src/weightwire/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-gpu test-install lint format bench bench-peers bench-swarm
+.PHONY: all proto proto-check docs demo test test-gpu test-install lint format bench bench-peers bench-swarm bench-gpu
 
 all: proto docs
 
@@ -45,6 +45,9 @@ bench-peers: $(READY) .venv-modelexpress/ready
 # These flags spare the install of ModelExpress.
 bench-swarm: $(READY) $(if $(filter --no-baselines --redraw --modelexpress%,$(ARGS)),,.venv-modelexpress/ready)
 	$(RUN) -m benchmarks.swarm $(ARGS)
+
+bench-gpu: $(READY)
+	$(RUN) benchmarks/on_cuda.py $(ARGS)
 
 docs: $(READY)
 	$(RUN) scripts/settings_table.py docs/settings.md
