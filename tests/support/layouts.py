@@ -118,6 +118,11 @@ def many():
     return {f"experts.{n}.w": torch.full((3,), n, dtype=torch.int32) for n in range(100_000)}
 
 
+def experts():
+    """Enough small tensors, of any length, to fill several pieces."""
+    return {f"e{n}": noise((1 + 37 * n,), torch.uint8, n) for n in range(600)}
+
+
 def huge():
     """Over 2 GiB, where one system call stops. Every word is its own index."""
     return {"huge": torch.arange((2**31 + 2**22) // 8, dtype=torch.int64)}

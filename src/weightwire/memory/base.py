@@ -58,6 +58,11 @@ class Placement:
         return np.flatnonzero((self.regions.device != HOST) & (self.manifest.own_bytes > 0))
 
     @cached_property
+    def one_owner_per_device(self) -> list[int]:
+        _, firsts = np.unique(self.regions.device[self.device_rows], return_index=True)
+        return list(self.regions.owner[self.device_rows[firsts]].tolist())
+
+    @cached_property
     def digest_kind(self) -> str:
         """The kind that is cheaper where most of the bytes are."""
         on_device = int(self.manifest.own_bytes[self.device_rows].sum())
@@ -93,20 +98,20 @@ class Memory:
     def still_allocated(self, rows: Ints) -> bool:
         """False once a storage was resized, which frees memory however many references it has."""
         regions = self.placement.regions
-        for row in np.unique(rows).tolist():
-            owner = self.owners[regions.owner[row]]
-            if not isinstance(owner, np.ndarray):
-                start = owner.data_ptr()
-                if not start <= regions.address[row] <= regions.end[row] <= start + owner.nbytes():
+        places = regions.owner[rows], regions.address[rows], regions.end[rows]
+        for index, start, end in set(zip(*(column.tolist() for column in places), strict=True)):
+            if not isinstance(owner := self.owners[index], np.ndarray):
+                first = owner.data_ptr()
+                if not first <= start <= end <= first + owner.nbytes():
                     return False
         return True
 
     def wait_for_devices(self) -> None:
         """Let the caller's queued kernels finish with this memory before it is read or written."""
-        if len(rows := self.placement.device_rows):
+        if owners := self.placement.one_owner_per_device:
             from weightwire.memory.device import wait_for_callers
 
-            wait_for_callers(self.owners[i] for i in self.placement.regions.owner[rows].tolist())
+            wait_for_callers(self.owners[index].device for index in owners)
 
     def copy_row(self, row: int, source: "Memory", source_row: int) -> None:
         """Fill one row from a row of the same shape and dtype."""
@@ -123,4 +128,4 @@ class Memory:
                 return device.on_host(*regions.view(at))
             return device.on_device(memory.owners[regions.owner[at]], regions.view(at))
 
-        device.copy_all([(tensor(self, row), tensor(source, source_row))])
+        device.copy_whole(tensor(self, row), tensor(source, source_row))

@@ -61,7 +61,9 @@ def memory_of(named: dict[str, Any]) -> Memory:
     # Meta and freed tensors have a shape, and either no address or too small a storage.
     starts = ints(list(map(torch.UntypedStorage.data_ptr, storages)))
     ends = starts + ints(list(map(torch.UntypedStorage.nbytes, storages)))
-    suspects = (starts == 0) | (placement.regions.end > ends) | (placement.regions.device != HOST)
+    suspects = (starts == 0) | (placement.regions.end > ends)
+    if (elsewhere := placement.regions.device != HOST).any():
+        suspects |= elsewhere & ~np.fromiter(map(attrgetter("is_cuda"), tensors), dtype=bool)
     if any(fault_of(tensors[row]) for row in np.flatnonzero(suspects).tolist()):
         _refuse(names, tensors)
     _recent.appendleft((names, boxes, looks, placement))

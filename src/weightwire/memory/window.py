@@ -49,6 +49,12 @@ class Window:
         devices[self._staged] = HOST
         return devices
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether all its tensors are."""
+        regions = self._extents.regions
+        return regions.plain or bool((regions.device[self._extents.row] == HOST).all())
+
     def name_at(self, place: int) -> str:
         """The tensor that a run belongs to."""
         return self.memory.manifest.names[int(self._extents.shard[place])]
@@ -63,61 +69,83 @@ class Window:
         """Digest each block. Buffer and tensors must agree, as after `gather` or `scatter`."""
         if kind != SUM64:
             return digest_runs(kind, self.runs)
-        devices = self._extents.regions.device[self._extents.row]
-        digests = np.empty(len(devices), dtype=np.uint64)
-        for index in np.unique(devices).tolist():
-            places = np.flatnonzero(devices == index)
-            if index == HOST:
+        digests = np.empty(len(self.runs), dtype=np.uint64)
+        for device, contiguous, places in self._alike(np.arange(len(digests), dtype=np.int64)):
+            if device is None:
                 digests[places] = digest_runs(kind, self.runs[places])
             else:
-                digests[places] = self._sum64_on_device(places)
+                digests[places] = self._sum64_on(device, contiguous, places)
         return digests
 
-    def _sum64_on_device(self, places: Ints) -> Digests:
-        from weightwire.memory import device
+    def _sum64_on(self, device: Any, contiguous: bool, places: Ints) -> Digests:
+        from weightwire.memory.device import on_device
+        from weightwire.memory.device_digests import has_kernel, sum64_of_parts, sum64_of_runs
 
-        regions, rows, starts, runs, _ = self._extents
-
-        def parts(place: int) -> list[tuple[Any, int]]:
-            storage = self.memory.owners[regions.owner[rows[place]]]
-            found = regions.parts(int(rows[place]), int(starts[place]), int(runs[place, 1]))
-            return [(device.on_device(storage, view), at) for view, at in found]
-
-        width = int(aligned(runs[places, 1]).max())
-        step = max(self._budget // (3 * width), 1)
-        groups = (places[at : at + step].tolist() for at in range(0, len(places), step))
-        return np.concatenate([device.sum64(list(map(parts, group)), width) for group in groups])
+        runs = self._extents.runs[places]
+        if contiguous and has_kernel(device):
+            return sum64_of_runs(device, runs)
+        width = int(aligned(runs[:, 1]).max())
+        step, digests = max(self._budget // (3 * width), 1), []
+        for group in np.split(places, range(step, len(places), step)):
+            views = self._views(group, width * np.arange(len(group), dtype=np.int64))
+            parts = [(on_device(owner, view), place) for owner, view, place in views]
+            digests.append(sum64_of_parts(parts, len(group), width))
+        return np.concatenate(digests)
 
     def _copy(self, into_tensors: bool) -> None:
-        regions = self._extents.regions
-        device_pairs = []
-        for row, view, address in self._staged_views():
-            if regions.device[row] == HOST:
-                tensor, packed = array_at(*view), array_at(address, view.shape, view.word)
-                np.copyto(*((tensor, packed) if into_tensors else (packed, tensor)))
-            else:
-                from weightwire.memory import device
-
-                there = device.on_device(self.memory.owners[regions.owner[row]], view)
-                here = device.on_host(address, view.shape, view.word)
-                device_pairs.append((there, here) if into_tensors else (here, there))
-        if device_pairs:
-            device.copy_all(device_pairs)
-
-    def _staged_views(self) -> Iterator[tuple[int, View, int]]:
-        """Each (row, view, address in the buffer), with a row's consecutive blocks as one."""
         if self.buffer is None:
             return
+        for device, contiguous, places in self._alike(self._staged):
+            if device is not None:
+                self._copy_on(device, contiguous, places, into_tensors)
+                continue
+            for _, view, address in self._views(places, self.runs[places, 0]):
+                tensor, packed = array_at(*view), array_at(address, view.shape, view.word)
+                np.copyto(*((tensor, packed) if into_tensors else (packed, tensor)))
+
+    def _copy_on(self, device: Any, contiguous: bool, places: Ints, into_tensors: bool) -> None:
+        from weightwire.memory.device import copies_runs, copy_all, copy_runs, on_device, on_host
+
+        addresses = self.runs[places, 0]
+        if contiguous and copies_runs(device):
+            heads, lengths = self._stretches(places, addresses)
+            there, here = self._extents.runs[places[heads], 0], addresses[heads]
+            targets, sources = (there, here) if into_tensors else (here, there)
+            return copy_runs(device, targets, sources, lengths)
+        pairs = [
+            (on_device(owner, view), on_host(address, view.shape, view.word))
+            for owner, view, address in self._views(places, addresses)
+        ]
+        copy_all(pairs if into_tensors else [(packed, tensor) for tensor, packed in pairs])
+
+    def _alike(self, places: Ints) -> Iterator[tuple[Any, bool, Ints]]:
+        """Group places by their tensors' torch device (`None` for the host) and contiguity."""
+        regions, rows = self._extents.regions, self._extents.row[places]
+        kinds = 2 * regions.device[rows] + regions.contiguous[rows]
+        for kind in set(kinds.tolist()):
+            members = places[kinds == kind]
+            row = self._extents.row[members[0]]
+            owner = self.memory.owners[regions.owner[row]]
+            yield None if regions.device[row] == HOST else owner.device, bool(kind % 2), members
+
+    def _stretches(self, places: Ints, addresses: Ints) -> tuple[Ints, Ints]:
+        """Join a row's consecutive blocks that are packed end to end: each first, and its bytes."""
+        rows, starts = self._extents.row[places], self._extents.start[places]
+        lengths = self.runs[places, 1]
+        opens = np.ones(len(places), dtype=bool)
+        opens[1:] = (rows[1:] != rows[:-1]) | (starts[1:] != (starts + lengths)[:-1])
+        opens[1:] |= addresses[1:] != (addresses + lengths)[:-1]
+        heads = np.flatnonzero(opens)
+        return heads, np.add.reduceat(lengths, heads)
+
+    def _views(self, places: Ints, addresses: Ints) -> Iterator[tuple[Any, View, int]]:
+        """Each (owner, view, address) that packs these blocks at these addresses."""
         regions, rows, starts, _, _ = self._extents
-        rows, starts = rows[self._staged], starts[self._staged]
-        addresses, lengths = self.runs[self._staged].T
-        follows = (np.diff(rows) == 0) & (np.diff(starts) == lengths[:-1])
-        follows &= np.diff(addresses) == lengths[:-1]
-        heads = np.flatnonzero(np.concatenate(([True], ~follows)))
-        joined = (rows[heads], starts[heads], np.add.reduceat(lengths, heads), addresses[heads])
+        heads, lengths = self._stretches(places, addresses)
+        joined = (rows[places[heads]], starts[places[heads]], lengths, addresses[heads])
         for row, start, length, address in np.column_stack(joined).tolist():
             for view, place in regions.parts(row, start, length):
-                yield row, view, address + place
+                yield self.memory.owners[regions.owner[row]], view, address + place
 
 
 @contextmanager

@@ -1,0 +1,114 @@
+"""The few calls of NVIDIA's driver that torch does not offer. Failures raise `RuntimeError`."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weightwire.layout.columns import Ints
+
+_LIBRARY = "libcuda.so.1"
+_NOT_SUPPORTED = 801
+_RELAXED_CAPTURE = 2
+_IN_STREAM_ORDER = (c_int * 6)(1)  # CUmemcpyAttributes, with no hints and no flags.
+# CUpointer_attribute: BUFFER_ID, RANGE_START_ADDR, RANGE_SIZE, MAPPING_BASE_ADDR, MAPPING_SIZE.
+_ABOUT_ALLOCATION = (c_int * 5)(7, 11, 12, 19, 18)
+
+
+class Allocation(NamedTuple):
+    start: int
+    end: int
+    id: int  # Never reused, though addresses are.
+
+
+@cache
+def _driver() -> Any:
+    """Its calls keep the GIL, for they take less time than getting it back would."""
+    try:
+        return ctypes.PyDLL(_LIBRARY)
+    except OSError:
+        return None
+
+
+def is_present() -> bool:
+    """False on ROCm too, whose devices torch also calls "cuda"."""
+    return _driver() is not None
+
+
+@contextmanager
+def beside_graph_captures() -> Iterator[None]:
+    """By default, a thread that allocates or waits ruins any other thread's capture of a graph."""
+    if not is_present():
+        yield
+        return
+    mode = c_int(_RELAXED_CAPTURE)
+    _check(_driver().cuThreadExchangeStreamCaptureMode(byref(mode)))
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
+
+
+def copy(device: int, stream: int, targets: Ints, sources: Ints, lengths: Ints) -> None:
+    """Queue copies between pinned and device memory. They take no processor from the caller."""
+    table = np.array((targets, sources, lengths))
+    _check(_driver().cuCtxPushCurrent_v2(_context(device)))  # A new thread has none.
+    try:
+        if not _copy_as_batch(table, c_void_p(stream)):
+            for row in table.T.tolist():
+                _check(_driver().cuMemcpyAsync(*map(c_uint64, row), c_void_p(stream)))
+    finally:
+        _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+def allocation_at(address: int) -> Allocation | None:
+    """The allocation that holds an address. Of a range mapped in parts, it is that one part."""
+    if not is_present():
+        return None
+    values = (c_uint64 * len(_ABOUT_ALLOCATION))()
+    places = (c_void_p * len(values))(*(ctypes.addressof(values) + 8 * n for n in range(5)))
+    failed = _driver().cuPointerGetAttributes(
+        len(values), _ABOUT_ALLOCATION, places, c_uint64(address)
+    )
+    number, reserved, reserved_bytes, mapped, mapped_bytes = values
+    start, end = max(reserved, mapped), min(reserved + reserved_bytes, mapped + mapped_bytes)
+    return Allocation(start, end, number) if not failed and start <= address < end else None
+
+
+@cache
+def _context(device: int) -> c_void_p:
+    """The one that torch uses."""
+    handle, context = c_int(), c_void_p()
+    _check(_driver().cuDeviceGet(byref(handle), device))
+    _check(_driver().cuDevicePrimaryCtxRetain(byref(context), handle))
+    return context
+
+
+@cache
+def _batch_call() -> Any:
+    """Drivers have it since CUDA 12.8. It may take a while, so it releases the GIL."""
+    return getattr(ctypes.CDLL(_LIBRARY), "cuMemcpyBatchAsync", None)
+
+
+def _copy_as_batch(table: Ints, stream: c_void_p) -> bool:
+    if (call := _batch_call()) is None:
+        return False
+    first, count = table.ctypes.data, table.shape[1]
+    columns = (c_void_p(first + 8 * count * column) for column in range(3))
+    attributes = _IN_STREAM_ORDER, byref(c_size_t(0)), c_size_t(1)
+    status = call(*columns, c_size_t(count), *attributes, byref(c_size_t()), stream)
+    if status == _NOT_SUPPORTED:
+        return False
+    _check(status)
+    return True
+
+
+def _check(status: int) -> None:
+    if status:
+        text = c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
