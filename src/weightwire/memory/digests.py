@@ -1,6 +1,6 @@
 """The two kinds of block digest, computed on the host. Both are part of the wire protocol.
 
-`xxh3` is XXH3-64. `sum64` is for device memory, where it takes two torch operations: the block's
+`xxh3` is XXH3-64. `sum64` is for device memory, where all words can be taken at once: the block's
 little-endian signed 32-bit words, padded with zeros, each times its own weight, summed modulo
 2**64.
 """
@@ -61,9 +61,10 @@ def _xxh3_keeping_gil(block: memoryview) -> int:
 
 
 def _sum64(runs: Ints) -> list[int]:
-    digests = []
+    weights, digests = sum64_weights(), []
     for address, length in runs.tolist():
         block = ADDRESS_SPACE[address : address + length]
-        words = np.frombuffer(bytes(block) + bytes(-length % 4), dtype="<i4")
-        digests.append(int(np.dot(words, sum64_weights()[: len(words)])) % 2**64)
+        words = np.frombuffer(bytes(block) + bytes(-length % 4) if length % 4 else block, "<i4")
+        # Quicker than `dot`, which first makes a 64-bit copy of all the words.
+        digests.append(int(np.einsum("i,i", words, weights[: len(words)])) % 2**64)
     return digests

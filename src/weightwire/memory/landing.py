@@ -18,10 +18,12 @@ class Landing:
         self.window = window
         self._kind = kind
         self._digests: list[Digests] = []
+        # Otherwise the device digests its own tensors, after `scatter`.
+        self._in_steps = kind == XXH3 or window.is_on_host
 
     def __iter__(self) -> Iterator[slice]:
         runs = self.window.runs
-        if self._kind != XXH3:  # These are made from the tensors, after `scatter`.
+        if not self._in_steps:
             yield slice(0, len(runs))
             return
         count = max(_STEP_BYTES * len(runs) // syscalls.total(runs), 1)
@@ -30,11 +32,11 @@ class Landing:
         for start in range(0, len(runs), count):
             part = slice(start, min(start + count, len(runs)))
             yield part
-            self._digests.append(digest_runs(XXH3, runs[part]))
+            self._digests.append(digest_runs(self._kind, runs[part]))
 
     def finish(self) -> Digests:
         """Move what landed in a buffer into the tensors, and return every block's digest."""
         self.window.scatter()
-        if self._kind != XXH3:
+        if not self._in_steps:
             return self.window.digests(self._kind)
         return np.concatenate(self._digests)
