@@ -3,6 +3,8 @@ import sys
 
 import torch
 
+from tests.support.devices import passing_tensors_on
+from weightwire.memory import driver
 from weightwire.memory.tensors import memory_of
 from weightwire.transport.nixl_registry import Registry
 
@@ -31,6 +33,28 @@ def test_registrations_are_disjoint_and_do_not_outlive_their_memory():
     assert (
         span.address <= large.data_ptr() < span.address + span.length < large.data_ptr() + 5_000_000
     )
+
+
+def test_device_memory_is_registered_by_allocation_until_that_is_replaced(monkeypatch):
+    data, registry = torch.ones(3000, dtype=torch.uint8), Registry()
+    base, serial = data.data_ptr(), 1
+
+    def allocation_at(address):
+        start = address - (address - base) % 1000
+        return driver.Allocation(start, start + 1000, serial)
+
+    def memory():
+        with passing_tensors_on("staged"):
+            return memory_of({str(at): data[at : at + 100] for at in (1500, 10, 900, 1000)})
+
+    monkeypatch.setattr(driver, "allocation_at", allocation_at)
+    registry.add(memory(), None)
+    assert sorted(span[:2] for span in registry.spans()) == [(base, 1000), (base + 1000, 1000)]
+    assert registry.covers(memory(), None)
+    serial = 2
+    assert not registry.covers(memory(), None)
+    registry.drop_freed()
+    assert not registry.spans()
 
 
 def test_using_nixl_leaves_logging_alone_and_its_package_importable(tmp_path):
