@@ -1,0 +1,158 @@
+"""What only a real device shows: the kernel, the driver, streams, graphs and device memory."""
+
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests.support import layouts
+from tests.support.cuda_peer import sha256
+from tests.support.layouts import assert_same_bytes, blank_like
+from weightwire.cli.worker import Worker
+from weightwire.layout.blocks import BLOCK_BYTES
+from weightwire.memory import device_digests, driver
+from weightwire.memory.buffers import BufferPool
+from weightwire.memory.tensors import memory_of
+from weightwire.memory.window import digest_blocks
+from weightwire.transport.nixl_registry import Registry
+
+pytestmark = pytest.mark.gpu
+
+
+def sum64(tensors, pool_bytes=8 << 20):
+    torch.cuda.synchronize()
+    return digest_blocks(memory_of(tensors), "sum64", BufferPool(pool_bytes, 5)).tolist()
+
+
+@pytest.fixture
+def reader(server, transport):
+    with Worker("tests.support.cuda_peer:Reader") as worker:
+        worker.call("connect", server, transport)
+        yield worker
+
+
+@contextmanager
+def at_most(nbytes):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    yield
+    assert torch.cuda.max_memory_allocated() - before <= nbytes
+
+
+@pytest.mark.parametrize("kernel", [True, False])
+def test_digests_are_the_hosts_at_any_address_and_length(monkeypatch, kernel):
+    if not kernel:
+        monkeypatch.setattr(device_digests, "has_kernel", lambda device: False)
+    elif importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    assert device_digests.has_kernel(torch.device("cuda", 0)) == kernel
+    data = layouts.noise((3 * BLOCK_BYTES,), torch.uint8)
+    lengths = (*range(1, 10), 8191, 32768, 32771, BLOCK_BYTES, 2 * BLOCK_BYTES + 2)
+
+    def cuts(whole):
+        return {f"{at}+{n}": whole[at : at + n] for at in range(5) for n in lengths}
+
+    expected = sum64(cuts(data) | layouts.strided_values())
+    assert sum64(cuts(data.cuda()) | layouts.strided_values("cuda")) == expected
+
+
+def test_a_holder_whose_triton_cannot_compile_still_serves(spawn, server, connect, model, tmp_path):
+    holder = spawn(server, env={"CC": "false", "TRITON_CACHE_DIR": str(tmp_path)})
+    holder.call("publish", model, "oddities", "cuda")
+    assert_same_bytes(connect().pull(model, "1").tensors, layouts.oddities())
+
+
+@pytest.mark.parametrize("way", ["batch", "one by one", "torch"])
+def test_every_way_of_copying_moves_the_same_bytes(connect, model, monkeypatch, way):
+    if way == "one by one":
+        monkeypatch.setattr(driver, "_batch_call", lambda: None)
+    if way == "torch":
+        monkeypatch.setattr(driver, "_driver", lambda: None)
+    expected = layouts.experts() | layouts.oddities()
+    into = blank_like(expected, "cuda")
+    connect().publish(model, "1", {name: tensor.cuda() for name, tensor in expected.items()})
+    connect(transport="tcp").pull(model, "1", into)
+    assert_same_bytes(into, expected)
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_many_small_tensors_from_either_allocator(
+    spawn, server, connect, model, transport, expandable
+):
+    holder = spawn(server, env={"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"})
+    for case in ("experts", "plain"):
+        holder.call("publish", model, case, "cuda", version=case)
+        expected = layouts.build(case, "cpu")
+        into = blank_like(expected, "cuda")
+        assert not connect(transport=transport).pull(model, case, into).report.fallbacks
+        assert_same_bytes(into, expected)
+
+
+def test_tensors_that_share_an_allocation_share_a_registration():
+    tensors, registry = layouts.build("experts", "cuda"), Registry()
+    registry.add(memory_of(tensors), None)
+    segments = {(s["address"], s["total_size"], 0) for s in torch.cuda.memory_snapshot()}
+    assert registry.spans() and registry.spans() <= segments
+
+
+def test_weights_that_were_offloaded_are_served_from_their_new_memory(connect, model, reader):
+    trainer = connect()
+    torch.cuda.empty_cache()
+    weights = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+    for step in range(3):
+        weights.fill_(step)
+        with trainer.publish(model, str(step), {"w": weights}):
+            pulled = reader.call("pull", model, str(step))
+        assert pulled == sha256({"w": weights})
+        weights.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+        weights.untyped_storage().resize_(weights.nbytes)
+
+
+def test_serving_does_not_ruin_the_capture_of_a_graph(connect, model, reader):
+    weights = layouts.strided_values("cuda") | layouts.build("plain", "cuda", count=2)
+    graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    connect().publish(model, "1", weights)
+    with torch.cuda.graph(graph):
+        counter += 1
+        pulled = reader.call("pull", model, "1")
+        counter += 1
+    graph.replay()
+    assert counter.item() == 2
+    assert pulled == sha256(weights)
+
+
+def test_verbs_wait_for_the_callers_stream(connect, model, transport):
+    weights, into = torch.zeros(2, 1 << 20, device="cuda")
+    trainer, worker = connect(), connect(transport=transport)
+    for step in (1, 2):  # The first also starts all that might wait for the device by chance.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**9)
+            weights.fill_(step)
+            with trainer.publish(model, str(step), {"w": weights}):
+                torch.cuda._sleep(10**9)
+                into.fill_(-1)
+                worker.pull(model, str(step), {"w": into}).release()
+        torch.cuda.synchronize()
+        assert (into == step).all()
+
+
+def test_scratch_memory_does_not_grow_with_the_threads():
+    tensors, pool_bytes = {"w": torch.ones(4096, 4096, device="cuda").T}, 16 << 20
+    expected = sum64(tensors)
+    with at_most(pool_bytes), ThreadPoolExecutor(16) as threads:
+        memory = memory_of(tensors)
+        pools = [BufferPool(pool_bytes, 5) for _ in range(16)]
+        for digests in threads.map(lambda pool: digest_blocks(memory, "sum64", pool), pools):
+            assert digests.tolist() == expected
+
+
+def test_overlapping_strided_destinations_stay_within_the_buffers(connect, model):
+    large, buffer_bytes = layouts.noise((4096, 2048), torch.int32), 16 << 20
+    connect().publish(model, "1", {"large": large, "small": large[0, :8]})
+    ours = layouts.guarded((2048, 4096), torch.int32, "cuda").T
+    with at_most(buffer_bytes):
+        connect(buffer_bytes=buffer_bytes).pull(model, "1", {"large": ours, "small": ours[0, :8]})
+    assert torch.equal(ours.cpu(), large)
