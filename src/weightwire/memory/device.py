@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ def wait_for_callers(devices: Iterable[torch.device]) -> None:
 def allocate_pinned(nbytes: int) -> tuple[int, object]:
     """The address of host memory that devices copy to and from at full speed, and its owner."""
     pin = torch.cuda.is_available()
-    with driver.beside_graph_captures() if pin else nullcontext():
+    with driver.beside_graph_captures():
         tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=pin)
     return tensor.data_ptr(), tensor.untyped_storage()
 
@@ -56,7 +55,7 @@ def copies_runs(device: torch.device) -> bool:
 def copy_runs(device: torch.device, targets: Ints, sources: Ints, lengths: Ints) -> None:
     """Copy by address between pinned memory and a device that `copies_runs`, and wait."""
     with own_stream(device) as stream:
-        driver.copy(device.index, stream.cuda_stream, targets, sources, lengths)
+        driver.copy(stream.cuda_stream, targets, sources, lengths)
 
 
 def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:

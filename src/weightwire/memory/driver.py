@@ -40,29 +40,36 @@ def is_present() -> bool:
 
 
 @contextmanager
-def beside_graph_captures() -> Iterator[None]:
-    """By default, a thread that allocates or waits ruins any other thread's capture of a graph."""
+def in_context(device: int) -> Iterator[None]:
+    """A new thread has no context, and torch gives it one only when a call of its own needs it."""
     if not is_present():
         yield
         return
-    mode = c_int(_RELAXED_CAPTURE)
-    _check(_driver().cuThreadExchangeStreamCaptureMode(byref(mode)))
+    _check(_driver().cuCtxPushCurrent_v2(_context(device)))
     try:
         yield
     finally:
-        _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
-
-
-def copy(device: int, stream: int, targets: Ints, sources: Ints, lengths: Ints) -> None:
-    """Queue copies between pinned and device memory. They take no processor from the caller."""
-    table = np.array((targets, sources, lengths))
-    _check(_driver().cuCtxPushCurrent_v2(_context(device)))  # A new thread has none.
-    try:
-        if not _copy_as_batch(table, c_void_p(stream)):
-            for row in table.T.tolist():
-                _check(_driver().cuMemcpyAsync(*map(c_uint64, row), c_void_p(stream)))
-    finally:
         _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+@contextmanager
+def beside_graph_captures() -> Iterator[None]:
+    """By default, a thread that allocates or waits ruins any other thread's capture of a graph."""
+    mode = c_int(_RELAXED_CAPTURE)
+    relaxed = is_present() and not _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
+    try:
+        yield
+    finally:
+        if relaxed:
+            _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
+
+
+def copy(stream: int, targets: Ints, sources: Ints, lengths: Ints) -> None:
+    """Queue copies between pinned and device memory, `in_context`."""
+    table = np.array((targets, sources, lengths), dtype=np.int64)
+    if not _copy_as_batch(table, c_void_p(stream)):
+        for row in table.T.tolist():
+            _check(_driver().cuMemcpyAsync(*map(c_uint64, row), c_void_p(stream)))
 
 
 def allocation_at(address: int) -> Allocation | None:

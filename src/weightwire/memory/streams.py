@@ -29,7 +29,7 @@ def own_stream(device: torch.device) -> Iterator[Any]:
         yield None
         return
     # A new thread starts on device 0, and going back to its stream would make a context there.
-    with driver.beside_graph_captures(), torch.cuda.device(device):
+    with driver.in_context(device.index), driver.beside_graph_captures(), torch.cuda.device(device):
         idle = _streams_of(device)
         stream = idle.get()
         try:
