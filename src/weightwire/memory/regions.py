@@ -50,6 +50,11 @@ class Regions:
         return np.where(self.nbytes == 0, True, dense.all(axis=1))
 
     @cached_property
+    def kind(self) -> Ints:
+        """Equal for rows that share a device, and are both contiguous or both strided."""
+        return 2 * self.device + self.contiguous
+
+    @cached_property
     def plain(self) -> bool:
         """Whether every row is one run of host memory, which any transport can use as it is."""
         return bool(self.contiguous.all() and (self.device == HOST).all())

@@ -22,6 +22,7 @@ from weightwire.memory.lanes import run_lanes, usable_cores
 from weightwire.memory.regions import HOST, View
 
 _NONE = np.empty(0, dtype=np.int64)
+_FIRST = np.zeros(1, dtype=np.int64)
 _MAX_DIGEST_THREADS = 8
 
 
@@ -121,17 +122,20 @@ class Window:
     def _alike(self, places: Ints) -> Iterator[tuple[Any, bool, Ints]]:
         """Group places by their tensors' torch device (`None` for the host) and contiguity."""
         regions, rows = self._extents.regions, self._extents.row[places]
-        kinds = 2 * regions.device[rows] + regions.contiguous[rows]
+        kinds = regions.kind[rows]
         for kind in set(kinds.tolist()):
             members = places[kinds == kind]
             row = self._extents.row[members[0]]
             owner = self.memory.owners[regions.owner[row]]
-            yield None if regions.device[row] == HOST else owner.device, bool(kind % 2), members
+            device = None if regions.device[row] == HOST else owner.device
+            yield device, bool(regions.contiguous[row]), members
 
     def _stretches(self, places: Ints, addresses: Ints) -> tuple[Ints, Ints]:
         """Join a row's consecutive blocks that are packed end to end: each first, and its bytes."""
         rows, starts = self._extents.row[places], self._extents.start[places]
         lengths = self.runs[places, 1]
+        if len(places) == 1:
+            return _FIRST, lengths
         opens = np.ones(len(places), dtype=bool)
         opens[1:] = (rows[1:] != rows[:-1]) | (starts[1:] != (starts + lengths)[:-1])
         opens[1:] |= addresses[1:] != (addresses + lengths)[:-1]
