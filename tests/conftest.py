@@ -33,13 +33,13 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips") and "gpu" not in item.keywords:
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
         report.outcome = "failed"
     return report
 
 
 def pytest_runtest_setup(item):
-    if "gpu" in item.keywords:
+    if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():

@@ -59,7 +59,7 @@ class Registry:
     def add(self, memory: Memory, buffer: Buffer | None) -> None:
         if memory.placement.key not in self._entries:
             regions = memory.placement.regions
-            rows = np.flatnonzero(regions.contiguous & (regions.nbytes > 0))  # The rest is staged.
+            rows = np.flatnonzero(regions.nbytes > 0)  # A slice of a strided row may be one run.
             spans = np.column_stack((regions.address, regions.end, regions.device))[rows]
             self._entries[memory.placement.key] = _Entry(spans, memory.owners)
         if buffer is not None and buffer.address not in self._entries:
