@@ -33,7 +33,11 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+    if (
+        report.skipped
+        and item.config.getoption("--no-skips")
+        and not item.get_closest_marker("gpu")
+    ):
         report.outcome = "failed"
     return report
 

@@ -267,7 +267,10 @@ class Simulation:
             node = lane.reader
             node.schedule.relayed = node.followed or lane.source.front_bytes != COMPLETE
             lane.claim = node.schedule.take(lane.source.host.name, self._now)
-            if lane.claim is not None and not self._send_if_verified(lane):
+            if lane.claim is None:
+                if rest := node.schedule.rest_left(lane.source.host.name, self._now):
+                    self._after(rest, self._ask, lane)
+            elif not self._send_if_verified(lane):
                 lane.source.waiting.append(lane)
                 self._after(WAIT_SECONDS, self._not_yet, lane, lane.claim)
 
@@ -295,7 +298,7 @@ class Simulation:
     def _not_yet(self, lane, claim):
         if not lane.closed and lane.claim is claim and lane.slot is None:
             lane.source.waiting.remove(lane)
-            lane.reader.schedule.give_back(claim)
+            lane.reader.schedule.decline(claim, self._now)
             self._reply(lane)
             self._heard(lane, 0)
 

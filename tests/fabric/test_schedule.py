@@ -57,6 +57,20 @@ def test_every_block_is_delivered_once_whatever_its_sources_do(lengths, random, 
     assert (sorted(delivered), schedule.missing_bytes) == (list(range(len(lengths))), 0)
 
 
+def test_a_source_that_says_not_yet_leaves_those_blocks_to_another():
+    schedule = Schedule(np.arange(4), np.full(4, BLOCK_BYTES))
+    schedule.add("relay", np.ones(4, dtype=bool), BLOCK_BYTES)
+    schedule.decline(schedule.take("relay", 0), 1)
+    claim = schedule.take("relay", 1)  # With nobody else, it asks again at once.
+    schedule.add("other", np.ones(4, dtype=bool), BLOCK_BYTES)
+    schedule.finish(schedule.take("other", 1), 1.5)
+    schedule.decline(claim, 2)
+    assert (schedule.take("relay", 2), schedule.front_bytes) == (None, 0)
+    schedule.finish(schedule.take("other", 2), 2)
+    assert schedule.front_bytes == 2 * BLOCK_BYTES
+    assert schedule.take("relay", 2.001 + schedule.rest_left("relay", 2)).blocks.tolist() == [2]
+
+
 def piece_sizes(bytes_per_second, latency=0.0, relayed=False, lengths=BLOCK_BYTES):
     schedule, now, sizes = Schedule(np.arange(20_000), np.full(20_000, lengths)), 0.0, []
     schedule.add("a", np.ones(20_000, dtype=bool), 32 << 20)

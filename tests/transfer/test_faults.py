@@ -1,8 +1,10 @@
 """Sources that lie, die or fall silent, on every transport."""
 
+import gc
 import os
 import signal
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -222,3 +224,25 @@ def test_a_reader_that_was_cut_off_cannot_crash_its_holder(spawn, server, model)
     with pytest.raises(ww.TransferFailed):
         reader.result()
     assert holder.call("address")
+
+
+def test_a_failover_leaves_nothing_for_the_garbage_collector(spawn, server, connect, model):
+    """A model's memory must go when its owner lets go, not some time later."""
+    holder = spawn(server)
+    holder.call("publish", model, "plain")
+
+    def replace_the_holder():
+        connect().publish(model, "1", layouts.plain())
+        kill(holder)
+
+    gc.disable()
+    try:
+        with after_first_piece(replace_the_holder):
+            holding = connect(**QUICK | {"timeout": 20}).pull(model, "1")
+        assert holding.report.fallbacks
+        memory = weakref.ref(holding._offer.memory)
+        holding.release()
+        del holding
+        eventually(lambda: memory() is None)
+    finally:
+        gc.enable()

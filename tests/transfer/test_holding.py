@@ -239,3 +239,14 @@ def test_a_tie_here_compares_tensors_that_are_cut_differently(connect, model, di
     with pytest.raises(ww.LayoutMismatch) if differ else nullcontext():
         connect().pull(model, "1", into)
     assert layouts.raw(into["b"]) == layouts.raw(torch.zeros(6, 4) if differ else a)
+
+
+def test_a_tie_here_is_not_fooled_by_equal_shards_in_other_places(connect, model):
+    x, y = layouts.noise((4, 8), seed=1), layouts.noise((4, 8), seed=2)
+    a, b = (
+        [ww.Shard(t.clone(), (at, 0), (8, 8)) for t, at in zip((x, y), places, strict=True)]
+        for places in ((0, 4), (4, 0))
+    )
+    connect().publish(model, "1", {"a": a, "b": b})
+    with pytest.raises(ww.LayoutMismatch, match="share memory"):
+        connect().pull(model, "1", dict.fromkeys("ab", torch.zeros(8, 8)))

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from tests.support.files import write_checkpoint
 from tests.support.gate import Gate
 from tests.support.layouts import assert_same_bytes, blank_like
 from tests.support.waiting import eventually
+from weightwire.protocol.peer_pb2 import Open
 from weightwire.telemetry import progress_listener
+from weightwire.transfer.session import Session
 from weightwire.transfer.stored import StorageSource
 
 SMALL = {"buffer_bytes": "4MiB", "timeout": 90}
@@ -102,23 +105,66 @@ def test_a_source_with_a_limited_upload_does_less(connect, model):
     assert shares(holding)["limited"] < 0.25
 
 
-def test_a_relay_that_has_not_checked_a_tie_cannot_vouch_for_it(connect, model, monkeypatch, start):
-    """Both tie two tensors that differ in the version. The first is slow to find out."""
-    holding = connect().publish(model, "1", layouts.tied(differ=True))
-    session, go_on = ww.transfer.session.Session, threading.Event()
-    monkeypatch.setattr(
-        session, "_digest", lambda *a, digest=session._digest: go_on.wait(60) and digest(*a)
-    )
-    pulls = []
-    for count in (1, 2):
+@pytest.mark.parametrize("differ", [False, True])
+def test_a_relay_vouches_for_a_tie_only_once_it_has_checked_it(
+    connect, model, monkeypatch, start, differ
+):
+    """Both tie two tensors that the version does not. The first is slow to compare them."""
+    connect().publish(model, "1", layouts.tied(untie=True, differ=differ))
+    go_on, asked = threading.Event(), threading.Event()
+
+    def digest(*arguments, digest=Session._digest):
+        asked.set()
+        assert go_on.wait(60)
+        digest(*arguments)
+
+    monkeypatch.setattr(Session, "_digest", digest)
+    clients, pulls = [connect(stall_timeout=60) for _ in range(2)], []
+    for client in clients:
         into = blank_like(layouts.tied())
         into["head"] = into["embed"]
-        pulls.append(start(connect(stall_timeout=60).pull, model, "1", into, wait=False))
-        eventually(lambda count=count: holding._offer.pulls == count)
+        pulls.append(start(client.pull, model, "1", into, wait=False))
+        assert asked.wait(60)
+    eventually(lambda: any(offer.pulls for offer in clients[0]._node._offers.values()))
     go_on.set()
     for pulling in pulls:
-        with pytest.raises(ww.LayoutMismatch, match="share memory"):
-            pulling.result()
+        with pytest.raises(ww.LayoutMismatch, match="share memory") if differ else nullcontext():
+            assert_same_bytes(pulling.result().tensors, layouts.tied())
+
+
+def test_nothing_is_written_on_the_word_of_a_relay_that_has_no_source(connect, model, start):
+    weights = layouts.plain(count=2)
+    with connect().publish(model, "1", weights):
+        connect().pull(model, "1", blank_like({"w0": weights["w0"]}))
+    relay, into = connect(), blank_like(weights)
+    waiting = start(relay.pull, model, "1", blank_like(weights), wait=False)
+    eventually(lambda: relay._node._offers)
+    with pytest.raises(ww.Unavailable, match="only part"):
+        connect(stall_timeout=0.2, timeout=1).pull(model, "1", into)
+    assert layouts.untouched(into)
+    connect().publish(model, "1", weights)
+    assert_same_bytes(waiting.result().tensors, weights)
+
+
+def test_a_follower_waits_without_the_buffers_that_its_relay_needs(
+    connect, model, monkeypatch, start
+):
+    gate = Gate(monkeypatch, connect(**SMALL).publish(model, "1", layouts.plain()))
+    clients, pulls, waits = [connect(**SMALL) for _ in range(2)], [], []
+    for client in clients:
+        into = {name: torch.empty(len(t), 2)[:, 0] for name, t in layouts.plain().items()}
+        pulls.append(start(client.pull, model, "1", into))
+    (offer,) = clients[0]._node._offers.values()
+
+    def wait_for(*arguments, wait_for=offer.relay.wait_for):
+        if not (verified := wait_for(*arguments)):
+            waits.append(clients[1]._node.pool._vacancies._value)
+        return verified
+
+    offer.relay.wait_for = wait_for
+    eventually(lambda: waits[-4:] == 4 * [clients[1]._node.pool.slots])
+    gate.open()
+    assert_same_bytes(pulls[1].result().tensors, layouts.plain())
 
 
 def test_a_relay_whose_pull_fails_stops_serving_before_it_returns(
@@ -128,7 +174,9 @@ def test_a_relay_whose_pull_fails_stops_serving_before_it_returns(
     relay, fail = connect(name="relay", **SMALL), threading.Event()
 
     def pull_until_told():
-        def listener(done, total, tell=progress_listener.get()):  # noqa: B008
+        tell = progress_listener.get()
+
+        def listener(done, total):
             tell(done, total)
             if fail.is_set():
                 raise OSError("the disk is on fire")
@@ -150,10 +198,14 @@ def test_a_relay_whose_pull_fails_stops_serving_before_it_returns(
 
 def test_a_relay_with_nothing_to_send_is_dropped_after_stall_timeout(connect, model, start):
     """It cannot start, for it must first release what it held, and a reader of that is stuck."""
-    trainer, relay, into = connect(name="source"), connect(name="relay"), blank_like(layouts.plain())
+    trainer, relay, into = (
+        connect(name="source"),
+        connect(name="relay"),
+        blank_like(layouts.plain()),
+    )
     for seed in (0, 1):
         trainer.publish(model, str(seed), layouts.plain(seed))
-    relay.pull(model, "0", into)._offer._pulls[stuck := object()] = ww.protocol.peer_pb2.Open()
+    relay.pull(model, "0", into)._offer._pulls[stuck := object()] = Open()
     (old,) = relay._node._offers.values()
     waiting = start(relay.pull, model, "1", into, wait=False)
     eventually(lambda: not old.admitting)

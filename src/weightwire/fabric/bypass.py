@@ -24,6 +24,7 @@ _LINE_LENGTH = 4
 _PATIENCE_SECONDS = 0.3  # Before the first trial, and with a relay that stands still.
 _BACKOFF = 4.0
 _MAX_PAUSE_SECONDS = 8.0
+_PAUSE_PER_TRIAL = 20
 _LOSS_IS_NEWS_SECONDS = 1.0
 _SLOW_TRIAL_SECONDS = 0.5  # A reader with a good link has won by then.
 _WINS_AFTER_SECONDS = 0.2  # Longer than any burst that a shaped link allows.
@@ -167,6 +168,8 @@ class Bypass:
             watch = self._watches[self.trial.laggard]
             watch.losses[self.trial.rival], watch.pace_when_tried = now, watch.pace(now)
             watch.pause = min(watch.pause * _BACKOFF, _MAX_PAUSE_SECONDS)
+            if self._began is not None:  # On slow links even one piece takes a while.
+                watch.pause = max(watch.pause, _PAUSE_PER_TRIAL * (now - self._began))
             self._watches.pop(self.trial.rival, None)
             self.trial, self.won = None, False
 

@@ -20,6 +20,8 @@ from weightwire.layout.columns import Bools, Ints
 _RELAYED_SECONDS = 0.05
 _ALONE_SECONDS = 0.5
 _ROUND_TRIPS = 10  # A lane is idle for one round trip in every piece.
+# Long enough for another source's lane to come for more, when it is busy and when it is idle.
+_BUSY_TURN_SECONDS, _IDLE_TURN_SECONDS = 2 * _RELAYED_SECONDS, 0.005
 _LOOKAHEAD = 256
 _LAST_PIECES = 4 * BLOCK_BYTES
 
@@ -29,6 +31,7 @@ class Claim(NamedTuple):
     blocks: Ints
     nbytes: int
     places: Ints  # In the queue.
+    taken_at: float
 
 
 @dataclass
@@ -41,6 +44,8 @@ class _Flow:
     cursor: int = 0  # Nothing before this is free.
     recent: float = 0.0  # Bytes that arrived, fading with time.
     faded_at: float = 0.0
+    delivered_at: float = -math.inf
+    rests_until: float = -math.inf
 
 
 class Schedule:
@@ -72,7 +77,7 @@ class Schedule:
 
     def take(self, source: str, now: float) -> Claim | None:
         flow = self._flows[source]
-        if not self._skip_to_free(flow):
+        if now < flow.rests_until or not self._skip_to_free(flow):
             return None
         first = flow.cursor
         limit = (flow.ends[first - 1] if first else 0) + self._piece_bytes(flow, now)
@@ -83,11 +88,14 @@ class Schedule:
         self._free[places] = False
         nbytes = int(self._lengths[places].sum())
         self._free_bytes -= nbytes
-        return Claim(source, self._blocks[places], nbytes, places)
+        return Claim(source, self._blocks[places], nbytes, places, now)
 
     def finish(self, claim: Claim, now: float) -> None:
         flow = self._flows[claim.source]
-        flow.recent = self._recent(flow, now) + claim.nbytes
+        # They arrived over the piece's whole time, so the first of them have already faded.
+        spans = max(now - claim.taken_at, 1e-9) / self._span(flow)
+        flow.recent = self._recent(flow, now) - claim.nbytes * math.expm1(-spans) / spans
+        flow.delivered_at = now
         self.missing_bytes -= claim.nbytes
         self._absent[claim.places] = False
         self._front += int(self._absent[self._front :].argmax())  # It stops at the first.
@@ -99,6 +107,19 @@ class Schedule:
         self._free_bytes += claim.nbytes
         for flow in self._flows.values():
             flow.cursor = min(flow.cursor, int(flow.places.searchsorted(claim.places[0])))
+
+    def decline(self, claim: Claim, now: float) -> None:
+        """Its source said "not yet". It rests, or it would take the same blocks straight back."""
+        self.give_back(claim)
+        flow = self._flows[claim.source]
+        if others := [other for other in self._flows.values() if other is not flow]:
+            busy = any(other.delivered_at > claim.taken_at for other in others)
+            flow.rests_until = now + (_BUSY_TURN_SECONDS if busy else _IDLE_TURN_SECONDS)
+
+    def rest_left(self, source: str, now: float) -> float | None:
+        """When `take` gave nothing: how soon it may, or `None` if only `give_back` can help."""
+        left = self._flows[source].rests_until - now
+        return left if left > 0 else None
 
     def _skip_to_free(self, flow: _Flow) -> bool:
         while len(ahead := self._free[flow.places[flow.cursor : flow.cursor + _LOOKAHEAD]]):
@@ -117,9 +138,12 @@ class Schedule:
         # `take` stops short of this by up to a block.
         return min(int(max(size, BLOCK_BYTES / 2)) + BLOCK_BYTES * 3 // 4, flow.max_bytes)
 
+    def _span(self, flow: _Flow) -> float:
+        return max(
+            _RELAYED_SECONDS if self.relayed else _ALONE_SECONDS, _ROUND_TRIPS * flow.latency
+        )
+
     def _recent(self, flow: _Flow, now: float) -> float:
-        span = _RELAYED_SECONDS if self.relayed else _ALONE_SECONDS
-        span = max(span, _ROUND_TRIPS * flow.latency)
-        flow.recent *= math.exp(min(flow.faded_at - now, 0) / span)
+        flow.recent *= math.exp(min(flow.faded_at - now, 0) / self._span(flow))
         flow.faded_at = now
         return flow.recent

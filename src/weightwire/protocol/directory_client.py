@@ -66,8 +66,8 @@ class DirectoryClient:
         reply: pb.HeartbeatReply = self._call("Heartbeat", request, None)
         return reply
 
-    def join(self, request: pb.JoinRequest) -> pb.JoinReply:
-        reply: pb.JoinReply = self._call("Join", request, None)
+    def join(self, request: pb.JoinRequest, patience: float | None) -> pb.JoinReply:
+        reply: pb.JoinReply = self._call("Join", request, patience)
         return reply
 
     def leave(self, claim: pb.Claim) -> None:

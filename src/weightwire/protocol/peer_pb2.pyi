@@ -8,20 +8,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("open", "manifest", "read", "digest", "verify", "done")
+    __slots__ = ("open", "manifest", "read", "digest", "verify", "done", "expect", "vouch")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     VERIFY_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    EXPECT_FIELD_NUMBER: _ClassVar[int]
+    VOUCH_FIELD_NUMBER: _ClassVar[int]
     open: Open
     manifest: bytes
     read: Selection
     digest: Selection
     verify: Selection
     done: bool
-    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ...) -> None: ...
+    expect: Selection
+    vouch: bool
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ..., expect: _Optional[_Union[Selection, _Mapping]] = ..., vouch: bool = ...) -> None: ...
 
 class Open(_message.Message):
     __slots__ = ("nonce", "proof", "holder_id", "content", "transport", "pull_id", "inquiry", "drain")
@@ -52,7 +56,7 @@ class Selection(_message.Message):
     def __init__(self, block_ranges: _Optional[bytes] = ..., slices: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("refusal", "opened", "manifest", "data", "not_yet", "intact", "inventory", "draining")
+    __slots__ = ("refusal", "opened", "manifest", "data", "not_yet", "intact", "inventory", "draining", "ready")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     OPENED_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +65,7 @@ class Reply(_message.Message):
     INTACT_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
     refusal: Refusal
     opened: Opened
     manifest: bytes
@@ -69,7 +74,8 @@ class Reply(_message.Message):
     intact: bool
     inventory: Inventory
     draining: Draining
-    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., manifest: _Optional[bytes] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., not_yet: _Optional[_Union[Progress, _Mapping]] = ..., intact: bool = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ...) -> None: ...
+    ready: bool
+    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., manifest: _Optional[bytes] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., not_yet: _Optional[_Union[Progress, _Mapping]] = ..., intact: bool = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., ready: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("line", "receiving")
@@ -128,18 +134,22 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("proof", "manifest_digest", "catalog_digest", "digest_kind", "max_piece_bytes")
+    __slots__ = ("proof", "manifest_digest", "catalog_digest", "digest_kind", "max_piece_bytes", "accepted", "progress")
     PROOF_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CATALOG_DIGEST_FIELD_NUMBER: _ClassVar[int]
     DIGEST_KIND_FIELD_NUMBER: _ClassVar[int]
     MAX_PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     proof: bytes
     manifest_digest: bytes
     catalog_digest: bytes
     digest_kind: str
     max_piece_bytes: int
-    def __init__(self, proof: _Optional[bytes] = ..., manifest_digest: _Optional[bytes] = ..., catalog_digest: _Optional[bytes] = ..., digest_kind: _Optional[str] = ..., max_piece_bytes: _Optional[int] = ...) -> None: ...
+    accepted: bool
+    progress: Progress
+    def __init__(self, proof: _Optional[bytes] = ..., manifest_digest: _Optional[bytes] = ..., catalog_digest: _Optional[bytes] = ..., digest_kind: _Optional[str] = ..., max_piece_bytes: _Optional[int] = ..., accepted: bool = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Data(_message.Message):
     __slots__ = ("digests", "runs", "devices", "nixl_agent", "lent", "progress", "waited_seconds")

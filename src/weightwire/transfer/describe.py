@@ -13,7 +13,7 @@ from weightwire.transfer.sources import Sources
 def describe(node: Node, name: Name, origin: Origin | None, timeout: float) -> VersionInfo:
     """With an `origin`, also list the checkpoint, so that other clients can pull it by name."""
     with Sources(node, name, origin, timeout, Stopwatch("discovery")) as sources:
-        catalog = sources.catalog(headers_only=True)
+        catalog = sources.description()
     version = sources.roster.version
     if origin is not None and sources.roster.reached:
         version.record.nbytes = catalog.nbytes

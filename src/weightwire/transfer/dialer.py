@@ -8,11 +8,13 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from weightwire.fabric.choice import rank_transports, why_unreachable
 from weightwire.fabric.place import has_rdma, machine_id, network_id
+from weightwire.layout.manifest import Manifest
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Refusal
 from weightwire.telemetry import printable
@@ -26,6 +28,7 @@ from weightwire.transport.channel import LinkError
 log = logging.getLogger(__name__)
 
 _MAX_DOUBLINGS = 4
+_MAX_NAMED = 64
 _HEDGE_SECONDS = 1.0  # After this much silence others are dialled too, though the attempt goes on.
 
 
@@ -62,6 +65,7 @@ class _History:
 class Dialer:
     def __init__(self, node: Node, relay: Relay, timeout: float, wake: Callable[[], None]) -> None:
         self.on_device = False
+        self.catalog: Manifest | None = None  # From the first to answer.
         self.open: dict[str, PeerSource] = {}
         self._node, self._relay, self._timeout, self._wake = node, relay, timeout, wake
         self._attempts: dict[str, _Attempt] = {}
@@ -141,6 +145,12 @@ class Dialer:
         for holder_id in [*self._attempts, *self.open]:
             self.drop(holder_id, None)
 
+    def start_afresh(self) -> None:
+        """What a holder said of one record says nothing of another."""
+        self.close()
+        self._histories.clear()
+        self.catalog = None
+
     def give_up(self) -> None:
         """Time is up for the attempts under way."""
         for holder_id, attempt in list(self._attempts.items()):
@@ -164,8 +174,8 @@ class Dialer:
         late = (i for i, a in self._attempts.items() if now >= a.hedge_at and not a.source.answered)
         return {*late, *(i for i, h in self._histories.items() if not h.untried and not h.answered)}
 
-    def in_hand(self) -> Iterator[str]:
-        yield from (*self.open, *self._attempts)
+    def in_hand(self) -> set[str]:
+        return {*self.open, *self._attempts}
 
     def on_first_attempt(self) -> bool:
         return any(self._histories[holder_id].untried for holder_id in self._attempts)
@@ -192,24 +202,35 @@ class Dialer:
             any(map(is_about_token, history.errors.values())) for history in histories
         )
 
-    def account(self) -> tuple[int, list[str]]:
-        """How many answered, and what became of each of the others."""
+    def account(self, *, starved: bool) -> list[str]:
+        """How many answered, and what became of the others. If `starved`, answers did not help."""
         stories = []
         for history in self._histories.values():
-            if history.errors and not history.answered:
+            if history.errors and (starved or not history.answered):
                 transport, error = next(reversed(history.errors.items()))
                 attempts = f"{history.attempts} attempt{'' if history.attempts == 1 else 's'}"
                 stories.append(f"{history.who} ({attempts}, last over {transport}): {error}")
-        return sum(history.answered for history in self._histories.values()), stories
+        histories = self._histories.values()
+        answered = sum(h.answered and not (starved and h.errors) for h in histories)
+        shortfall = "sent nothing" if starved else "hold only part of what is needed"
+        if not (asked := answered + len(stories)):
+            return []
+        if len(stories) > _MAX_NAMED:
+            stories[_MAX_NAMED:] = [f"and {len(stories) - _MAX_NAMED:,} more"]
+        tally = f"{answered} of {asked} sources answered"
+        return [f"{tally}, and they {shortfall}" if answered else tally, *stories]
 
     def _attempt(self, attempt: _Attempt, is_first: bool) -> None:
+        def on_catalog(catalog: Manifest) -> None:
+            with attempt.lock:
+                if self.catalog is None and not attempt.abandoned:
+                    self.catalog = catalog
+            self._wake()
+
         outcome = None
         try:
-            if is_first:
-                with self._relay.receiving():
-                    attempt.source.open(attempt.seconds)
-            else:
-                attempt.source.open(attempt.seconds)
+            with self._relay.receiving() if is_first else nullcontext():
+                attempt.source.open(attempt.seconds, on_catalog)
         except BaseException as error:  # noqa: BLE001  `collect` raises what is no `LinkError`.
             outcome = error
         with attempt.lock:
@@ -221,8 +242,7 @@ class Dialer:
     def _note(self, history: _History, transport: str, error: LinkError) -> None:
         history.answered = False
         history.errors.pop(transport, None)
-        # Without its traceback, which would keep the destination and the sockets alive.
-        history.errors[transport] = error.with_traceback(None)
+        history.errors[transport] = error.detached()
         history.untried = [way for way in history.untried if way != transport]
         history.retriable = [way for way in history.retriable if way != transport]
         if not error.lasting:

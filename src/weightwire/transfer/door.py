@@ -69,6 +69,8 @@ def _serve(channel: Channel, request: Open, shop: Shop, offer: Offer, proof: byt
         catalog_digest=offer.catalog.digest,
         digest_kind=offer.memory.placement.digest_kind,
         max_piece_bytes=shop.pool.slot_bytes,
+        accepted=offer.relay is None or offer.relay.accepted.is_set(),
+        progress=offer.progress(),
     )
     channel.send(Reply(opened=opened))
     session = Session(channel, shop, offer, shop.transports[request.transport])

@@ -57,8 +57,8 @@ class Fill:
             self._plans[held] = plan_for(self.needs, held)
         return self._plans[held]
 
-    def gains_from(self, held: Manifest) -> bool:
-        return bool((self._missing & self.plan(held).covered).any())
+    def may_gain_from(self, held: Manifest | None) -> bool:
+        return held is None or bool((self._missing & self.plan(held).covered).any())
 
     def is_covered_by(self, sources: Iterable[Source]) -> bool:
         uncovered = self._missing.copy()
@@ -74,6 +74,8 @@ class Fill:
         memory, kind = self.memory, self.memory.placement.digest_kind
         arrived, fresh = [], source.digest_kind != kind
         for piece in self.plan(source.manifest).pieces(blocks, self.max_piece_bytes(source)):
+            if not memory.placement.regions.plain:
+                source.await_bytes(piece.held)  # With no buffer, which its own pull may need.
             reach = source.reaches_devices
             with open_window(memory, piece.wanted, self._pool, reach_devices=reach) as window:
                 digests = source.read(piece.held, window, self.mark_dirty)

@@ -4,11 +4,12 @@ import threading
 import uuid
 from dataclasses import dataclass, field
 
+from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import Digests
 from weightwire.protocol.coordinator_pb2 import Claim, Holder, Record
-from weightwire.protocol.peer_pb2 import Open
+from weightwire.protocol.peer_pb2 import Mark, Open, Progress
 from weightwire.transfer.relay import Relay
 from weightwire.transport.channel import Channel
 
@@ -42,6 +43,11 @@ class Offer:
         holder = Holder(load=load)
         holder.MergeFrom(self.listing or Holder())
         return holder
+
+    def progress(self) -> Progress:
+        if self.relay is None:
+            return Progress(line=[Mark(holder_id=self.id, front_bytes=COMPLETE)])
+        return self.relay.progress()
 
     def admit(self, channel: Channel, request: Open) -> bool:
         """A pull that is under way may add channels even after the doors have closed."""

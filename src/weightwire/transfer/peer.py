@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from weightwire.errors import InvalidInput
+from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Selection
 from weightwire.memory.digests import KINDS, SUM64, Digests
@@ -51,7 +52,7 @@ class PeerSource:
         self._idle: list[Channel] = []
         self._moved_at = time.monotonic()
 
-    def open(self, seconds: float) -> None:
+    def open(self, seconds: float, on_catalog: Callable[[Manifest], None]) -> None:
         channel, opened = self._dial(seconds)
         if opened.digest_kind not in KINDS:
             raise LinkError("it uses digests that this weightwire lacks: upgrade it", lasting=True)
@@ -61,17 +62,22 @@ class PeerSource:
         self.reaches_devices = self._transport.reaches_devices and self.digest_kind == SUM64
         self.manifest = self._manifest(channel, opened.manifest_digest)
         self.catalog = self._manifest(channel, opened.catalog_digest)
+        self.progress = opened.progress
+        on_catalog(self.catalog)  # Now, so that we plan while a relay is still planning too.
+        if not opened.accepted:
+            ask(channel, Request(vouch=True), "ready", self._require_movement)
         self._idle.append(channel)
 
-    def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
-        def not_yet(progress: Progress) -> None:
-            self._require_movement(progress)
-            raise NotYet
+    def await_bytes(self, selection: Selection) -> None:
+        if any(mark.front_bytes != COMPLETE for mark in self.progress.line[:1]):
+            with self._channel() as channel:
+                ask(channel, Request(expect=selections.encode(selection)), "ready", self._give_way)
 
+    def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         wanted = selections.encode(selection)
         with self._channel() as channel:
             asked_at = time.monotonic()
-            data = ask(channel, Request(read=wanted), "data", not_yet).data
+            data = ask(channel, Request(read=wanted), "data", self._give_way).data
             self._moved_at, self.progress = time.monotonic(), data.progress
             self.latency = min(self.latency, self._moved_at - asked_at - data.waited_seconds)
             expected = _digests_in(data)
@@ -163,6 +169,10 @@ class PeerSource:
                 raise LinkError(f"it had no free buffer for {self._timeout:g} s")
 
         return ask(channel, request, kind, not_yet)
+
+    def _give_way(self, progress: Progress) -> None:
+        self._require_movement(progress)
+        raise NotYet
 
     def _require_movement(self, progress: Progress) -> None:
         """Only the first reader below a standstill gives up, or a whole chain would scatter."""

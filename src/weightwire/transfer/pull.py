@@ -27,7 +27,7 @@ from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.catalog import Needs, catalog_rows, needs_of
 from weightwire.layout.columns import Ints, ints
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.plan import plan_for
+from weightwire.layout.plan import Plan, plan_for
 from weightwire.memory.arena import allocate_for, allocate_replica, as_tensors
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import XXH3
@@ -116,10 +116,9 @@ class _Pull:
     def plan(self, given: Given | None, serve: bool) -> Fill:
         sources = self._sources
         in_the_way = [] if given is None else claims.offers_over(given.memory)
-        sources.excluded = {offer.id for offer in in_the_way}
-        self._join(given and given.memory, serve)
+        self._join(given and given.memory, serve, {offer.id for offer in in_the_way})
         if given is None:
-            catalog = sources.catalog()
+            catalog = sources.catalog(None)
             memory = allocate_for(catalog)
         else:
             memory = given.memory
@@ -137,7 +136,7 @@ class _Pull:
         fill.want(needs_of(memory.manifest, catalog, given is not None and given.is_module))
         return fill
 
-    def _join(self, memory: Memory | None, serve: bool) -> None:
+    def _join(self, memory: Memory | None, serve: bool, excluded: set[str]) -> None:
         me = self._sources.roster.me
         me.nbytes = self._sources.record.nbytes if memory is None else memory.manifest.nbytes
         if memory is not None:
@@ -147,7 +146,7 @@ class _Pull:
             me.manifest = me.id.encode()  # Such rows come first, but a relay would have them last.
         elif serve:
             me.MergeFrom(self._node.way_in(memory))
-        self._sources.join(XXH3 if memory is None else memory.placement.digest_kind)
+        self._sources.join(XXH3 if memory is None else memory.placement.digest_kind, excluded)
 
     def _admit_followers(self, fill: Fill, catalog: Manifest) -> None:
         record, relay = Record(), self._sources.relay
@@ -172,6 +171,7 @@ class _Pull:
         is_due = len(tangled) and len(fill.missing()[0])
         rehearsed = self._rehearse(fill, tangled) if is_due else None
         sources.cover(fill)
+        sources.relay.accepted.set()
 
         with self._clock.during("publication"):
             claims.release_offers_over(memory, self._timeout)
@@ -227,27 +227,25 @@ class _Pull:
         """Two names are one tensor here and two in the version. Compare them by their digests."""
         each = [needs_of(needs.wanted.untied(rows[[i]]), needs.catalog, False) for i in (0, 1)]
 
+        def has_both(held: Manifest | None) -> bool:
+            return held is None or all(plan_for(one, held).covered.all() for one in each)
+
         def ask(sources: list[Source]) -> bool | None:
-            for source in sources:
-                plans = [plan_for(one, source.manifest) for one in each]
-                if all(plan.covered.all() for plan in plans):
-                    blocks = np.arange(len(plans[0].covered))
-                    pieces = (plan.pieces(blocks, source.max_piece_bytes) for plan in plans)
-                    try:
-                        a, b = ([source.digests(p.held).tobytes() for p in ps] for ps in pieces)
-                    except LinkError as error:
-                        self._sources.drop(source, error)
-                    else:
-                        if a != b and not any(plan.tiles for plan in plans):
-                            raise _disagreement(needs, rows)
-                        return a == b
+            for source in (source for source in sources if has_both(source.manifest)):
+                a, b = (plan_for(one, source.manifest) for one in each)
+                if a.tiles or b.tiles:
+                    return False
+                if np.array_equal(a.twin, b.twin):
+                    return True  # It has the same tie, and has been accepted with it.
+                try:
+                    if _digests(source, a) != _digests(source, b):
+                        raise _disagreement(needs, rows)
+                    return True
+                except LinkError as error:
+                    self._sources.drop(source, error)
             return None
 
-        def has_both(held: Manifest) -> bool:
-            return all(plan_for(one, held).covered.all() for one in each)
-
-        # A relay of our own layout has the same tie, so it could not tell us.
-        if not self._sources.ask_complete(ask, has_both):
+        if not self._sources.until(ask, has_both):
             # Equal bytes have other digests when they are cut differently, so only they can tell.
             pair = self._fetch_apart(needs, rows)
             first, second = np.split(digest_blocks(pair, XXH3, self._node.pool), 2)
@@ -284,6 +282,11 @@ class _Pull:
             raise _disagreement(fill.needs, ints(list(dict.fromkeys([*first, *rows]))))
         fill.leave_out(rows)
         return fetched
+
+
+def _digests(source: Source, plan: Plan) -> bytes:
+    pieces = plan.pieces(np.arange(len(plan.covered)), source.max_piece_bytes)
+    return b"".join(source.digests(piece.held).tobytes() for piece in pieces)
 
 
 def _disagreement(needs: Needs, rows: Ints) -> LayoutMismatch:

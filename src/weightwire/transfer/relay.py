@@ -20,6 +20,8 @@ class Relay:
         self.followed = False  # Whether anybody has come to read from it.
         self.drained = False
         self.settled = threading.Event()  # Set once it has an offer, or never will.
+        self.accepted = threading.Event()  # Set once nothing is left that it could refuse.
+        self._at_a_loss = False
         self._verified: Bools = np.zeros(0, dtype=bool)
         self._receiving: set[object] = set()
         self._lock = threading.Lock()
@@ -63,6 +65,16 @@ class Relay:
         finally:
             self._receiving.remove(token)
 
+    @contextmanager
+    def at_a_loss(self) -> Iterator[None]:
+        """Around a wait for more sources. Before it is accepted, all else that it does is brief."""
+        self._at_a_loss = True
+        try:
+            yield
+        finally:
+            self._at_a_loss = False
+
     def progress(self) -> Progress:
         own = Mark(holder_id=self.id, front_bytes=self.front_bytes)
-        return Progress(line=[own, *self.upstream], receiving=bool(self._receiving))
+        planning = not (self.accepted.is_set() or self._at_a_loss)
+        return Progress(line=[own, *self.upstream], receiving=planning or bool(self._receiving))

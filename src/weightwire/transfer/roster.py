@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _FIRST_BEAT_SECONDS = 0.1  # Soon and then often, as a reader is moved only when it has just begun.
 _BEAT_GROWTH = 1.5
 _WATCH_SECONDS = 1.0
+_JOIN_SECONDS = 30.0  # A thousand readers that start together are seated one by one.
 _MAX_AVOIDED = 256
 
 
@@ -83,15 +84,18 @@ class Roster:
             self.me = seated(self.me, self.me.reading.key, {})
             self.me.reading.content = version.record.content
 
-    def join(self) -> None:
+    def join(self, avoided: Collection[str], timeout: float) -> None:
         """Take a seat among the version's readers. Without one, only complete holders serve us."""
+        self.me.reading.avoided[:] = sorted(avoided)[:_MAX_AVOIDED]
         if self.reached and isinstance(self._node.directory, DirectoryClient):
-            self._joined = True
             try:
-                self._beat()
+                self._beat(min(timeout, _JOIN_SECONDS))
             except Unavailable as error:
-                log.debug("Could not join: %s", error)
-            self._start()
+                # For good: if it did get a key, a second one could make a cycle.
+                self.notes.append(f"no relay was asked: {error}")
+            else:
+                self._joined = True
+                self._start()
 
     def take_assignment(self) -> Picks | None:
         with self._lock:
@@ -99,10 +103,14 @@ class Roster:
             return picks
 
     def report(self, picks: Picks, avoided: Collection[str]) -> None:
+        names = sorted(avoided)[:_MAX_AVOIDED]
         with self._lock:
-            if self._assigned is None:
-                self.me = seated(self.me, self.me.reading.key, picks)
-            self.me.reading.avoided[:] = sorted(avoided)[:_MAX_AVOIDED]
+            if self._assigned is not None:
+                picks = self._assigned
+            if (picks, names) == (dict(self.me.reading.sources), list(self.me.reading.avoided)):
+                return
+            self.me = seated(self.me, self.me.reading.key, picks)
+            self.me.reading.avoided[:] = names
         self._wants_members = True
         self._poked.set()
 
@@ -162,7 +170,7 @@ class Roster:
             except WeightwireError as error:  # Those whom we already know may still do.
                 log.debug("No news of %s: %s", show(self._name), error)
 
-    def _beat(self) -> None:
+    def _beat(self, patience: float | None = None) -> None:
         assert isinstance(self._node.directory, DirectoryClient)
         with self._lock:
             request = pb.JoinRequest(name=self._name, reader=self.me)
@@ -171,7 +179,7 @@ class Roster:
         sent.verified_bytes = self._relay.verified_bytes
         if self._relay.drained:
             request.reader.ClearField("transports")
-        reply = self._node.directory.join(request)
+        reply = self._node.directory.join(request, patience)
         self._longest_pause = reply.heartbeat_seconds or _WATCH_SECONDS
         with self._lock:
             if reply.reading.content != self.me.reading.content:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.columns import Ints
 from weightwire.layout.plan import Selection, Slices
@@ -20,7 +19,7 @@ from weightwire.memory.digests import SUM64, Digests
 from weightwire.memory.window import Window, digest_blocks, open_window
 from weightwire.protocol import greeting, selections
 from weightwire.protocol.names import show
-from weightwire.protocol.peer_pb2 import Data, Mark, Progress, Refusal, Reply, Request
+from weightwire.protocol.peer_pb2 import Data, Refusal, Reply, Request
 from weightwire.settings import Settings
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.relay import Relay
@@ -63,16 +62,18 @@ class Session:
         try:
             if kind == "manifest":
                 self._send_manifest(request.manifest)
-            elif kind in ("read", "digest", "verify"):
+            elif kind == "vouch":
+                self._vouch()
+            elif kind in ("read", "digest", "verify", "expect"):
                 selection = selections.decode(getattr(request, kind), self.offer.memory.manifest)
                 if self._is_verified(selection):
                     getattr(self, f"_{kind}")(selection)
                 else:
-                    self.channel.send(Reply(not_yet=self._progress()))
+                    self.channel.send(Reply(not_yet=self.offer.progress()))
             else:
                 raise ValueError("it is of a kind that this holder does not know")
         except NoFreeBuffer:
-            progress = self._progress()
+            progress = self.offer.progress()
             progress.receiving = True  # The wait for a buffer, too, is bounded elsewhere.
             self.channel.send(Reply(not_yet=progress))
         except ValueError as error:
@@ -92,11 +93,6 @@ class Session:
             return selection.blocks_cut_from(self.offer.memory.manifest)
         return selection
 
-    def _progress(self) -> Progress:
-        if self.offer.relay is None:
-            return Progress(line=[Mark(holder_id=self.offer.id, front_bytes=COMPLETE)])
-        return self.offer.relay.progress()
-
     def _send_manifest(self, digest: bytes) -> None:
         for manifest in (self.offer.memory.manifest, self.offer.catalog):
             if manifest.digest == digest:
@@ -114,7 +110,7 @@ class Session:
             data = Data(
                 digests=self._digests(selection, window).tobytes(),
                 lent=lent,
-                progress=self._progress(),
+                progress=self.offer.progress(),
                 waited_seconds=self.waited,
             )
             try:
@@ -126,6 +122,15 @@ class Session:
                 raise
             if lent:
                 self.channel.receive(Request, greeting.MAX_OPEN_BYTES)
+
+    def _vouch(self) -> None:
+        if (relay := self.offer.relay) is None or relay.accepted.wait(WAIT_SECONDS):
+            self.channel.send(Reply(ready=True))
+        else:
+            self.channel.send(Reply(not_yet=relay.progress()))
+
+    def _expect(self, selection: Selection) -> None:
+        self.channel.send(Reply(ready=True))
 
     def _digest(self, selection: Selection) -> None:
         if isinstance(selection, Slices):

@@ -38,6 +38,9 @@ class Source(Protocol):
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         """Put checked bytes into the window's tensors, calling `writing` first. Returns digests."""
 
+    def await_bytes(self, selection: Selection) -> None:
+        """Wait briefly for what `read` would wait for. Raises `NotYet` as it does."""
+
     def digests(self, selection: Selection) -> Digests:
         """What `read` would return."""
 

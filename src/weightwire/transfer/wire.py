@@ -33,7 +33,7 @@ class _Link:
 
 class Wire:
     def __init__(self, fill: Fill, sources: Sources, *, is_main: bool) -> None:
-        """Only the main fill is the pull's progress, and may use relays. The others are checks."""
+        """Only the main fill of a pull is its progress. The others are scratch memory."""
         self.received: Counter[tuple[str, str, str]] = Counter()  # By (address, transport, name).
         self._fill, self._is_main = fill, is_main
         self._sources, self._relay = sources, sources.relay
@@ -48,7 +48,7 @@ class Wire:
         try:
             while self._schedule.missing_bytes:
                 self._reap()
-                self._staff(self._sources.tend(self._fill, relays=self._is_main))
+                self._staff(self._sources.tend(self._fill))
                 self._sources.wait()
                 if self._crashes:
                     raise self._crashes[0]
@@ -104,7 +104,7 @@ class Wire:
 
     def _end(self, link: _Link, error: LinkError | None = None) -> None:
         if not link.ended:
-            link.ended, link.error = True, error
+            link.ended, link.error = True, error and error.detached()
             link.source.abort()
             self._changed.notify_all()
             self._sources.wake()
@@ -131,10 +131,10 @@ class Wire:
             while not link.ended and link.lanes <= link.lanes_wanted:
                 schedule.relayed = self._relay.followed or self._sources.reads_from_relay
                 schedule.tune(source.id, link.lanes_wanted, source.latency)
-                if (claim := schedule.take(source.id, time.monotonic())) is not None:
+                if (claim := schedule.take(source.id, now := time.monotonic())) is not None:
                     link.reading += 1
                     return claim
-                self._changed.wait()
+                self._changed.wait(schedule.rest_left(source.id, now))
             link.lanes -= 1
             return None
 
@@ -145,12 +145,14 @@ class Wire:
                 self._fill.fetch(source, claim.blocks)
         except (NotYet, LinkError) as error:
             with self._changed:
-                self._schedule.give_back(claim)
                 self._changed.notify_all()
                 if isinstance(error, LinkError):
+                    self._schedule.give_back(claim)
                     self._end(link, error)
-                elif not self._sources.heard(source, 0):
-                    self._end(link)
+                else:
+                    self._schedule.decline(claim, time.monotonic())
+                    if not self._sources.heard(source, 0):
+                        self._end(link)
             return
         with self._changed:
             self._schedule.finish(claim, time.monotonic())

@@ -11,7 +11,7 @@ import struct
 import time
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
@@ -34,6 +34,11 @@ class LinkError(Exception):
     def __init__(self, message: str, *, lasting: bool = False) -> None:
         super().__init__(message)
         self.lasting = lasting  # Trying the same way again will not help.
+
+    def detached(self) -> Self:
+        """To be kept. Tracebacks, its own and its cause's, would keep the destination alive."""
+        self.__context__ = None
+        return self.with_traceback(None)
 
 
 def close_in_children(sock: socket.socket) -> socket.socket:
