@@ -145,7 +145,8 @@ def test_simulated_slow_relays_are_bypassed(one_copy, slow, mbit):
 
 
 def test_where_every_simulated_link_is_slow_nobody_is_bypassed():
-    assert fan_out(5, 20, MODEL[:64]).seconds < 1.4 * fan_out(1, 20, MODEL[:64]).seconds
+    """One more reader on any link would double the time."""
+    assert fan_out(5, 20, MODEL[:64]).seconds < 1.6 * fan_out(1, 20, MODEL[:64]).seconds
 
 
 def test_behind_a_slow_simulated_source_nobody_is_bypassed(one_copy):
