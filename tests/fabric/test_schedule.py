@@ -90,7 +90,6 @@ def test_pieces_follow_the_rate_and_grow_with_the_round_trip():
     assert usual(1e6, relayed=True) == 1
     assert usual(1e7, relayed=True) < usual(1e7) < usual(1e7, latency=0.1) < usual(1e10) == 64
     assert max(piece_sizes(1e10, lengths=16)) == BATCH_BLOCKS
-    assert piece_sizes(1e10)[-1] <= 5
 
 
 BLOCKS = np.full(24, BLOCK_BYTES)

@@ -110,7 +110,9 @@ def test_a_relay_vouches_for_a_tie_only_once_it_has_checked_it(
     connect, model, monkeypatch, start, differ
 ):
     """Both tie two tensors that the version does not. The first is slow to compare them."""
-    connect().publish(model, "1", layouts.tied(untie=True, differ=differ))
+    weights = layouts.plain(count=4)
+    weights["w1"] = weights["w1" if differ else "w0"].clone()
+    connect().publish(model, "1", weights)
     go_on, asked = threading.Event(), threading.Event()
 
     def digest(*arguments, digest=Session._digest):
@@ -121,15 +123,15 @@ def test_a_relay_vouches_for_a_tie_only_once_it_has_checked_it(
     monkeypatch.setattr(Session, "_digest", digest)
     clients, pulls = [connect(stall_timeout=60) for _ in range(2)], []
     for client in clients:
-        into = blank_like(layouts.tied())
-        into["head"] = into["embed"]
+        into = blank_like(weights)
+        into["w1"] = into["w0"]
         pulls.append(start(client.pull, model, "1", into, wait=False))
         assert asked.wait(60)
     eventually(lambda: any(offer.pulls for offer in clients[0]._node._offers.values()))
     go_on.set()
     for pulling in pulls:
         with pytest.raises(ww.LayoutMismatch, match="share memory") if differ else nullcontext():
-            assert_same_bytes(pulling.result().tensors, layouts.tied())
+            assert_same_bytes(pulling.result().tensors, weights)
 
 
 def test_nothing_is_written_on_the_word_of_a_relay_that_has_no_source(connect, model, start):

@@ -17,13 +17,16 @@ import numpy as np
 from weightwire.layout.blocks import BATCH_BLOCKS, BLOCK_BYTES, aligned
 from weightwire.layout.columns import Bools, Ints
 
+SMALL_BYTES = 4 * BLOCK_BYTES  # A pull of no more than this is over before anybody could follow.
+
 _RELAYED_SECONDS = 0.05
 _ALONE_SECONDS = 0.5
 _ROUND_TRIPS = 10  # A lane is idle for one round trip in every piece.
 # Long enough for another source's lane to come for more, when it is busy and when it is idle.
 _BUSY_TURN_SECONDS, _IDLE_TURN_SECONDS = 2 * _RELAYED_SECONDS, 0.005
 _LOOKAHEAD = 256
-_LAST_PIECES = 4 * BLOCK_BYTES
+_GROWTH = 4
+_LAST_SHARE = 1 / 100  # Of a usual piece. Smaller ones would gain less than they cost.
 
 
 class Claim(NamedTuple):
@@ -44,6 +47,7 @@ class _Flow:
     cursor: int = 0  # Nothing before this is free.
     recent: float = 0.0  # Bytes that arrived, fading with time.
     faded_at: float = 0.0
+    began_at: float = math.inf
     delivered_at: float = -math.inf
     rests_until: float = -math.inf
 
@@ -79,7 +83,7 @@ class Schedule:
         flow = self._flows[source]
         if now < flow.rests_until or not self._skip_to_free(flow):
             return None
-        first = flow.cursor
+        first, flow.began_at = flow.cursor, min(flow.began_at, now)
         limit = (flow.ends[first - 1] if first else 0) + self._piece_bytes(flow, now)
         stop = int(flow.ends.searchsorted(limit, side="right"))
         flow.cursor = max(min(stop, first + BATCH_BLOCKS), first + 1)
@@ -130,11 +134,17 @@ class Schedule:
         return False
 
     def _piece_bytes(self, flow: _Flow, now: float) -> int:
-        usual = self._recent(flow, now) / flow.lanes
-        # Smaller towards the end, in proportion, so that all lanes finish together.
-        everyone = sum(self._recent(other, now) for other in self._flows.values())
-        last = usual * self._free_bytes / (2 * everyone) if everyone else 0
-        size = min(usual, max(last, _LAST_PIECES))
+        if self._starts[-1] <= SMALL_BYTES:
+            return flow.max_bytes
+        size = self._recent(flow, now) / flow.lanes
+        if not self.relayed:
+            # Scaled up to a whole span, but not too far: the first bytes may be a link's burst.
+            seen = -math.expm1(min(flow.began_at - now, -1e-9) / self._span(flow))
+            size = min(size / seen, _GROWTH * flow.recent)
+        if everyone := sum(self._recent(other, now) for other in self._flows.values()):
+            # No more than its share of what is left, so that all lanes finish together.
+            share = self._free_bytes * flow.recent / (everyone * flow.lanes)
+            size = min(size, max(share, size * _LAST_SHARE, SMALL_BYTES))
         # `take` stops short of this by up to a block.
         return min(int(max(size, BLOCK_BYTES / 2)) + BLOCK_BYTES * 3 // 4, flow.max_bytes)
 

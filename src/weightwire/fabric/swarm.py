@@ -107,6 +107,11 @@ class Swarm:
             swarm = swarm._with(other, tuple(other.reading.key), moved[other.id])
         return Seat(key, picks, moved)
 
+    def may_move(self, reader: Holder) -> bool:
+        """Whether any newcomer could step in front of it."""
+        sources = filter(None, map(self.members.get, reader.reading.sources))
+        return not reader.transports or any(distance_between(reader, s) for s in sources)
+
     def repair(self, reader: Holder, picks: Picks, shunned: Collection[str]) -> Picks:
         """Replace the shunned. A lost relay's own sources come first: it no longer uses them."""
         kept: Counter[str] = Counter()

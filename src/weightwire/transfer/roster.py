@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from weightwire.errors import NotFound, Unavailable, WeightwireError
 from weightwire.fabric.place import network_id
+from weightwire.fabric.schedule import SMALL_BYTES
 from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.directory_client import DirectoryClient
@@ -87,7 +88,8 @@ class Roster:
     def join(self, avoided: Collection[str], timeout: float) -> None:
         """Take a seat among the version's readers. Without one, only complete holders serve us."""
         self.me.reading.avoided[:] = sorted(avoided)[:_MAX_AVOIDED]
-        if self.reached and isinstance(self._node.directory, DirectoryClient):
+        has_seats = self.reached and isinstance(self._node.directory, DirectoryClient)
+        if has_seats and self.me.nbytes > SMALL_BYTES:
             try:
                 self._beat(min(timeout, _JOIN_SECONDS))
             except Unavailable as error:
@@ -153,7 +155,7 @@ class Roster:
             threading.Thread(target=self._run, name="weightwire-roster", daemon=True).start()
 
     def _run(self) -> None:
-        pause = _FIRST_BEAT_SECONDS
+        pause = _FIRST_BEAT_SECONDS if self.swarm.may_move(self.me) else self._longest_pause / 4
         while True:
             self._poked.wait(_FIRST_BEAT_SECONDS if self._wants_holders else pause)
             self._poked.clear()

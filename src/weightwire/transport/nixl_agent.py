@@ -247,7 +247,7 @@ class Agent:
                 self._doomed = True
 
     def _transfer(self, nixl: Any, targets: Any, sources: Any, peer: str, channel: Channel) -> None:
-        handle = self._request(nixl, targets, sources, peer)
+        handle = self._agent.createXferReq(nixl.NIXL_READ, targets, sources, peer)
         try:
             began, status = time.monotonic(), self._agent.postXferReq(handle)
             while status == nixl.NIXL_IN_PROG:
@@ -262,19 +262,6 @@ class Agent:
                 status = self._agent.getXferStatus(handle)
         finally:
             self._agent.releaseXferReq(handle)
-
-    def _request(self, nixl: Any, targets: Any, sources: Any, peer: str) -> Any:
-        """Unlike `createXferReq`, this joins runs that are neighbours on both sides into one."""
-        every = np.arange(targets.descCount(), dtype=np.int32)
-        ours = self._agent.prepXferDlist(targets)
-        try:
-            theirs = self._agent.prepXferDlist(peer, sources)
-            try:
-                return self._agent.makeXferReq(nixl.NIXL_READ, ours, every, theirs, every)
-            finally:
-                self._agent.releasedDlistH(theirs)
-        finally:
-            self._agent.releasedDlistH(ours)
 
 
 def _descriptors(runs: Ints, devices: Ints) -> NDArray[np.uint64]:
