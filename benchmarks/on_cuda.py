@@ -6,6 +6,7 @@ is compared word for word. The first round is reported apart.
 
 import argparse
 import json
+import os
 import re
 import statistics
 import tempfile
@@ -20,7 +21,8 @@ from weightwire.telemetry import format_bytes
 from weightwire.transport.nixl_agent import installed_package
 
 HERE = Path(__file__).resolve().parent
-ENVIRONMENT = {"PYTHONPATH": f"{HERE}:{HERE.parent / 'src'}", "UCX_NET_DEVICES": "lo"}
+PATHS = (str(HERE), str(HERE.parent / "src"), os.environ.get("PYTHONPATH"))
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(filter(None, PATHS)), "UCX_NET_DEVICES": "lo"}
 ON_DEVICE, TO_DEVICE, TO_HOST = "device copy", "pinned to device", "device to pinned"
 WORDS = {"cuda": "CUDA", "cpu": "host"}
 

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import socket
+from functools import lru_cache
 from typing import NamedTuple
 
 _HOST_NAME = re.compile(r"(?:[A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?")
@@ -46,6 +47,7 @@ def is_loopback(host: str) -> bool:
     return ip is not None and ip.is_loopback
 
 
+@lru_cache(maxsize=8192)  # Seating one reader asks this of every other.
 def is_private_to_host(address: str) -> bool:
     """Whether `HOST:PORT` means another machine to whoever dials it elsewhere."""
     try:

@@ -13,7 +13,7 @@
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -72,9 +72,9 @@ def suffices(reader: Holder, source: Holder) -> bool:
     return may_read(reader, source)
 
 
-def distance_between(reader: Holder, source: Holder) -> int:
-    same_machine = reader.machine == source.machine
-    return distance(reader.place, source.place, tuple(reader.reading.levels), same_machine)
+def _measure_from(reader: Holder) -> Callable[[Holder], int]:
+    place, levels, machine = dict(reader.place), tuple(reader.reading.levels), reader.machine
+    return lambda source: distance(place, source.place, levels, source.machine == machine)
 
 
 class Swarm:
@@ -110,7 +110,7 @@ class Swarm:
     def may_move(self, reader: Holder) -> bool:
         """Whether any newcomer could step in front of it."""
         sources = filter(None, map(self.members.get, reader.reading.sources))
-        return not reader.transports or any(distance_between(reader, s) for s in sources)
+        return not reader.transports or any(map(_measure_from(reader), sources))
 
     def repair(self, reader: Holder, picks: Picks, shunned: Collection[str]) -> Picks:
         """Replace the shunned. A lost relay's own sources come first: it no longer uses them."""
@@ -131,6 +131,7 @@ class Swarm:
         """Sources for `count` more feeds. By default among those who have all that it wants."""
         if among is None:
             among = (m for m in self.members.values() if suffices(reader, m))
+        measure = _measure_from(reader)
         select = selector_named(reader.reading.selector)
         below, suspects = self._heights.get(reader.id, 0), self._suspects
 
@@ -145,10 +146,12 @@ class Swarm:
                 + _SUSPECT * (prospect.source.id in suspects)
             )
 
-        offers = []
-        for source in (source for source in among if source.id not in shunned):
-            far, used = distance_between(reader, source), (kept or {}).get(source.id, 0)
-            takes_over = False
+        candidates = [(s, measure(s)) for s in among if s.id not in shunned]
+        # Where a relay is already bringing a copy in, nobody else fetches one from further away.
+        relays = (far for s, far in candidates if not (is_complete(s) or s.id in suspects))
+        reach, offers = min(relays, default=math.inf), []
+        for source, far in (candidate for candidate in candidates if candidate[1] <= reach):
+            used, takes_over = (kept or {}).get(source.id, 0), False
             for other in self._readers_of[source.id]:
                 if self._yields(other, reader, source, far):
                     takes_over |= _just_begun(other)
@@ -156,10 +159,6 @@ class Swarm:
                     used += other.reading.sources[source.id]
             prospect = Prospect(reader, source, far, 0, takes_over)
             offers.append((cost(prospect, used), source.id, used, prospect))
-        # Where a relay is already bringing a copy in, nobody else fetches one from further away.
-        relays = (p for *_, p in offers if not (is_complete(p.source) or p.source.id in suspects))
-        reach = min((prospect.distance for prospect in relays), default=math.inf)
-        offers = [offer for offer in offers if offer[-1].distance <= reach]
         heapq.heapify(offers)
         picks: Counter[str] = Counter()
         for _ in range(count if offers else 0):
@@ -191,10 +190,10 @@ class Swarm:
             return False
         if not other.transports:  # It would be the end of the chain.
             return _just_begun(other)
-        return distance_between(other, source) > far
+        return _measure_from(other)(source) > far
 
     def _can_step_before(self, reader: Holder, other: Holder, source: Holder) -> bool:
-        far = distance_between(reader, source)
+        far = _measure_from(reader)(source)
         return _just_begun(other) and self._yields(other, reader, source, far)
 
     def _feeds_from(self, source: str) -> int:
