@@ -21,7 +21,7 @@ test: $(READY)
 
 test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
-	$(RUN) -m pytest -m gpu tests/transfer
+	$(RUN) -m pytest -m gpu
 
 test-install: .venv/ready .venv-oldest/ready
 	scripts/check_install.sh
