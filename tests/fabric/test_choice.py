@@ -3,9 +3,12 @@ import pytest
 from weightwire.fabric.choice import rank_transports
 
 
-@pytest.mark.parametrize("on_device", [False, True])
-def test_auto_uses_nixl_between_machines_only_with_rdma(on_device):
-    def first(rdma):
-        return rank_transports("auto", same_machine=False, rdma=rdma, on_device=on_device)[0]
+@pytest.mark.parametrize(
+    ("same_machine", "on_device"), [(False, False), (False, True), (True, True)]
+)
+def test_auto_uses_nixl_only_with_rdma(same_machine, on_device):
+    def order(rdma):
+        return rank_transports("auto", same_machine=same_machine, rdma=rdma, on_device=on_device)
 
-    assert (first(True), first(False)) == ("nixl", "tcp")
+    assert order(True)[0] == "nixl"
+    assert "nixl" not in order(False)

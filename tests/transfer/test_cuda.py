@@ -11,6 +11,7 @@ from tests.support import layouts
 from tests.support.cuda_peer import sha256
 from tests.support.layouts import assert_same_bytes, blank_like
 from weightwire.cli.worker import Worker
+from weightwire.fabric.place import has_rdma
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.memory import device_digests, driver
 from weightwire.memory.buffers import BufferPool
@@ -111,6 +112,12 @@ def test_weights_that_were_offloaded_are_served_from_their_new_memory(connect, m
         weights.untyped_storage().resize_(weights.nbytes)
 
 
+_NIXL_ABORTS = pytest.mark.xfail(not has_rdma(), run=False, reason="NIXL aborts the holder")
+
+
+@pytest.mark.parametrize(
+    "transport", ["auto", "tcp", "local", pytest.param("nixl", marks=_NIXL_ABORTS)]
+)
 def test_serving_does_not_ruin_the_capture_of_a_graph(connect, model, reader):
     weights = layouts.strided_values("cuda") | layouts.build("plain", "cuda", count=2)
     graph, counter = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")

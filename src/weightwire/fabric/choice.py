@@ -6,13 +6,13 @@ from weightwire.protocol.coordinator_pb2 import Holder
 def rank_transports(setting: str, *, same_machine: bool, rdma: bool, on_device: bool) -> list[str]:
     """The transports that could serve this pair, best first.
 
-    Without RDMA or a shared machine NIXL runs over UCX's own TCP, at a fraction of `tcp`'s rate, so
-    `auto` leaves it out.
+    Without RDMA, UCX may have a thread of the holder carry out each read. That is slow, and it
+    aborts a holder that is capturing a CUDA graph, so `auto` leaves NIXL out.
     """
     if setting != "auto":
         return [setting]
     if same_machine:
-        return ["nixl", "local", "tcp"] if on_device else ["local", "tcp"]
+        return ["nixl", "local", "tcp"] if on_device and rdma else ["local", "tcp"]
     return ["nixl", "tcp"] if rdma else ["tcp"]
 
 

@@ -144,6 +144,7 @@ class Schedule:
         if everyone := sum(self._recent(other, now) for other in self._flows.values()):
             # No more than its share of what is left, so that all lanes finish together.
             share = self._free_bytes * flow.recent / (everyone * flow.lanes)
+            share /= min(len(self._flows), 2)  # How fast the others are is only a guess.
             size = min(size, max(share, size * _LAST_SHARE, SMALL_BYTES))
         # `take` stops short of this by up to a block.
         return min(int(max(size, BLOCK_BYTES / 2)) + BLOCK_BYTES * 3 // 4, flow.max_bytes)

@@ -205,7 +205,7 @@ class Node:
             if (setting not in ("auto", name) and name != "tcp") or transport.why_unusable():
                 continue
             # Where no reader would choose it by itself, the first that insists pays for it.
-            if memory and (setting == name or has_rdma() or len(memory.placement.device_rows)):
+            if memory and (setting == name or has_rdma()):
                 try:
                     transport.prepare(memory)
                 except LinkError as error:
