@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from weightwire.memory.buffers import NoFreeBuffer
+from weightwire.protocol.peer_pb2 import Progress, Reply
 from weightwire.transfer.session import Session
 
 
@@ -20,7 +20,8 @@ class Gate:
         def gated(session, selection):
             last = np.r_[session._blocks_under(selection)].max()
             if session.offer is offer and last >= limit and not self._opened.wait(0.05):
-                raise NoFreeBuffer
+                waiting = Progress(line=offer.progress().line, receiving=True)
+                return session.channel.send(Reply(not_yet=waiting))
             read(session, selection)
 
         monkeypatch.setattr(Session, "_read", gated)

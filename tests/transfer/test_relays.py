@@ -218,6 +218,24 @@ def test_a_relay_with_nothing_to_send_is_dropped_after_stall_timeout(connect, mo
     assert_same_bytes(waiting.result().tensors, layouts.plain(1))
 
 
+@pytest.mark.parametrize(("fault", "why"), [("hangs", "silent"), ("has no buffer", "nothing to send")])
+def test_a_source_that_heartbeats_but_sends_nothing_is_dropped(connect, model, fault, why):
+    weights, go_on = {"w": layouts.noise((2000, 1000)).T}, threading.Event()
+    for name in ("near", "far"):
+        (client := connect(name=name, topology=f"rack={name}")).publish(model, "1", weights)
+        if name == "near" and fault == "hangs":
+            client._node.transports["tcp"].send = lambda *arguments: go_on.wait(120)
+        elif name == "near":
+            while client._node._serving_pool._vacancies.acquire(blocking=False):
+                pass
+    reader = connect(topology="rack=near", transport="tcp", stall_timeout=0.5, timeout=600)
+    holding = reader.pull(model, "1")
+    go_on.set()
+    assert_same_bytes(holding.tensors, weights)
+    assert shares(holding).keys() == {"far"}
+    assert f"{why} for 0.5 s" in holding.report.fallbacks[0]
+
+
 def test_replicas_that_load_together_read_storage_once(connect, tmp_path, monkeypatch, start):
     folder, go_on, reads = write_checkpoint(tmp_path, layouts.plain()), threading.Event(), []
 

@@ -73,9 +73,7 @@ class Session:
             else:
                 raise ValueError("it is of a kind that this holder does not know")
         except NoFreeBuffer:
-            progress = self.offer.progress()
-            progress.receiving = True  # The wait for a buffer, too, is bounded elsewhere.
-            self.channel.send(Reply(not_yet=progress))
+            self.channel.send(Reply(not_yet=self.offer.progress()))
         except ValueError as error:
             raise Refuse(Refusal.UNSUPPORTED, f"it cannot answer the request, as {error}") from None
 
