@@ -218,7 +218,9 @@ def test_a_relay_with_nothing_to_send_is_dropped_after_stall_timeout(connect, mo
     assert_same_bytes(waiting.result().tensors, layouts.plain(1))
 
 
-@pytest.mark.parametrize(("fault", "why"), [("hangs", "silent"), ("has no buffer", "nothing to send")])
+@pytest.mark.parametrize(
+    ("fault", "why"), [("hangs", "silent"), ("has no buffer", "nothing to send")]
+)
 def test_a_source_that_heartbeats_but_sends_nothing_is_dropped(connect, model, fault, why):
     weights, go_on = {"w": layouts.noise((2000, 1000)).T}, threading.Event()
     for name in ("near", "far"):
@@ -237,12 +239,11 @@ def test_a_source_that_heartbeats_but_sends_nothing_is_dropped(connect, model, f
 
 
 def test_replicas_that_load_together_read_storage_once(connect, tmp_path, monkeypatch, start):
-    folder, go_on, reads = write_checkpoint(tmp_path, layouts.plain()), threading.Event(), []
+    folder, go_on = write_checkpoint(tmp_path, layouts.plain()), threading.Event()
 
-    def read(*arguments, read=StorageSource.read):
-        reads.append(None)
-        assert len(reads) < 8 or go_on.wait(60)
-        return read(*arguments)
+    def read(source, blocks, *rest, read=StorageSource.read):
+        assert blocks.stop <= 32 or go_on.wait(60)
+        return read(source, blocks, *rest)
 
     monkeypatch.setattr(StorageSource, "read", read)
     loads = [start(connect(name=name, **SMALL).load, folder) for name in "abc"]

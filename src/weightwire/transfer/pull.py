@@ -120,6 +120,7 @@ class _Pull:
         if given is None:
             catalog = sources.catalog(None)
             memory = allocate_for(catalog)
+            sources.roster.note_size(catalog.nbytes)
         else:
             memory = given.memory
             for offer in in_the_way:

@@ -89,7 +89,7 @@ class Roster:
         """Take a seat among the version's readers. Without one, only complete holders serve us."""
         self.me.reading.avoided[:] = sorted(avoided)[:_MAX_AVOIDED]
         has_seats = self.reached and isinstance(self._node.directory, DirectoryClient)
-        if has_seats and self.me.nbytes > SMALL_BYTES:
+        if has_seats and not 0 < self.me.nbytes <= SMALL_BYTES:  # 0 is a size not yet known.
             try:
                 self._beat(min(timeout, _JOIN_SECONDS))
             except Unavailable as error:
@@ -98,6 +98,10 @@ class Roster:
             else:
                 self._joined = True
                 self._start()
+
+    def note_size(self, nbytes: int) -> None:
+        with self._lock:
+            self.me.nbytes = nbytes
 
     def take_assignment(self) -> Picks | None:
         with self._lock:
