@@ -42,5 +42,5 @@ def draw(results, path):
         axes.set_title(f"{size:.4g} MiB from one source, on links of {SWEEP[0].mbit} Mbit/s")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#dddddd")
-        axes.legend(frameon=False, loc="upper left")
+        axes.legend(frameon=False, loc="upper right")
         figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
