@@ -149,9 +149,9 @@ def test_a_corrupting_relay_poisons_nobody_and_is_told(readers, gated, model, tr
 
 @pytest.mark.parametrize("slow_at", ["reading", "serving"])
 def test_one_very_slow_reader_holds_up_nobody(readers, connect, model, slow_at):
-    """Alone, the slow one would take half a minute. No timeout is short enough to help."""
-    connect(name="source").publish(model, "1", WEIGHTS)
-    patient = {"stall_timeout": 90}
+    """Alone, the slow one would take half a minute. No timeout may be what helps."""
+    patient = {"stall_timeout": 90, "timeout": 90}
+    connect(name="source", **patient).publish(model, "1", WEIGHTS)
     (slow,) = readers("slow", max_upload_rate="1MB", **patient).values()
     rest = readers("b", "c", **patient)
     slow.call("start_pull", model, "1", seconds_per_piece=0.5 if slow_at == "reading" else 600)
@@ -159,7 +159,9 @@ def test_one_very_slow_reader_holds_up_nobody(readers, connect, model, slow_at):
     for reader in rest.values():
         reader.call("start_pull", model, "1")
     for reader in rest.values():
-        assert bytes_by_source(reader.call("finish_pull"))["slow"] < NBYTES / 2
+        report = reader.call("finish_pull")
+        assert bytes_by_source(report)["slow"] < NBYTES / 2
+        assert all("lagged" in why for why in report["fallbacks"])
     assert slow.call("progress") < NBYTES
     slow.call("hurry")
     assert main_source(slow) == "source"

@@ -78,8 +78,6 @@ class Bypass:
         before, watch.line = _front(watch.line), list(progress.line)
         if _front(watch.line) != before:
             watch.moved_at = now
-        elif not (before or progress.receiving):
-            watch.since = watch.moved_at = now  # It has yet to start.
 
     def heard(self, source: str, progress: Progress, nbytes: int, now: float) -> None:
         """A source delivered `nbytes`, or with 0 said "not yet"."""
