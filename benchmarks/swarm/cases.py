@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks.swarm.lab import FAR, NEAR, Host
+from benchmarks.swarm.lab import BURST_BYTES, FAR, NEAR, Host
 
 WEIGHTWIRE, GLOO, MODELEXPRESS = SYSTEMS = ("weightwire", "gloo", "ModelExpress")
 IPERF = {f"iperf3 -P {streams}": streams for streams in (1, 4, 8, 16)}
@@ -81,6 +81,10 @@ CASES = {
     "simulated": [],
 }
 SIMULATED = {_FAST: (1, 8, 1024), _SLOW: tuple(2**power for power in range(11))}
+
+
+def links_named(mbit, burst_bytes=BURST_BYTES):
+    return f"{mbit} Mbit/s" + ("" if burst_bytes else " with no burst")
 
 
 def trials_of(cases):

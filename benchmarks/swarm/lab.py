@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from benchmarks.swarm import kernel
 
 NEAR, FAR = "r1", "r2"
+BURST_BYTES = 1 << 20  # What a link that has been idle sends at once.
+
 _SWITCH = "switch"
 _TAP_QUEUE = 20_000  # The default would drop packets whenever wirefilter waits for a core.
 
@@ -34,7 +36,7 @@ def _run(command):
 
 def _shape(namespace, device, mbit):
     if mbit is not None:
-        tbf = f"tbf rate {mbit}mbit burst 1mb latency 20ms"
+        tbf = f"tbf rate {mbit}mbit burst {BURST_BYTES} latency 20ms"
         _run(f"tc -n {namespace} qdisc add dev {device} root {tbf}")
 
 

@@ -3,7 +3,7 @@
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.swarm.cases import GLOO, MODELEXPRESS, SWEEP, SYSTEMS, WEIGHTWIRE
+from benchmarks.swarm.cases import GLOO, MODELEXPRESS, SWEEP, SYSTEMS, WEIGHTWIRE, links_named
 
 _SIMULATED = "simulated"
 _STYLES = {
@@ -20,7 +20,7 @@ def _series(results):
         missing = ", ".join(str(readers) for readers, seconds in times.items() if seconds is None)
         label = f"{system} (not run: {missing})" if missing else system
         yield system, label, {readers: seconds for readers, seconds in times.items() if seconds}
-    if simulated := results.simulated(SWEEP[0].mbit):
+    if simulated := results.simulated(links_named(SWEEP[0].mbit)):
         yield _SIMULATED, f"{WEIGHTWIRE}, {_SIMULATED}", simulated
 
 

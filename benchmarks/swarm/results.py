@@ -1,6 +1,6 @@
 """The results, as a JSON file that later runs add to.
 
-    {"size": BYTES, "trials": {TRIAL: {SYSTEM: ENTRY}}, "simulated": {MBIT: {READERS: SECONDS}}}
+    {"size": BYTES, "trials": {TRIAL: {SYSTEM: ENTRY}}, "simulated": {LINKS: {READERS: SECONDS}}}
 
 An entry has `rounds`, `not_run` or `failed`.
 """
@@ -42,12 +42,12 @@ class Results:
         }
         self.save()
 
-    def simulated(self, mbit):
-        times = self.data.get("simulated", {}).get(str(mbit), {})
+    def simulated(self, links):
+        times = self.data.get("simulated", {}).get(links, {})
         return dict(sorted((int(readers), seconds) for readers, seconds in times.items()))
 
-    def put_simulated(self, mbit, readers, seconds):
-        self.data.setdefault("simulated", {}).setdefault(str(mbit), {})[str(readers)] = seconds
+    def put_simulated(self, links, readers, seconds):
+        self.data.setdefault("simulated", {}).setdefault(links, {})[str(readers)] = seconds
         self.save()
 
     def save(self):

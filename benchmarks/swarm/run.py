@@ -5,11 +5,12 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from benchmarks.swarm import rounds, systems
-from benchmarks.swarm.cases import GLOO, IPERF, MODELEXPRESS, SIMULATED
-from benchmarks.swarm.lab import Failed
+from benchmarks.swarm.cases import GLOO, IPERF, MODELEXPRESS, SIMULATED, links_named
+from benchmarks.swarm.lab import BURST_BYTES, Failed
 from benchmarks.swarm.simulator import fan_out
 from weightwire.cli.output import note
 from weightwire.layout.blocks import Blocks
@@ -39,12 +40,14 @@ def simulate(results):
     shapes = shapes_of("dense", results.data["size"]).values()
     lengths = Blocks(ints([2 * math.prod(shape) for shape in shapes])).length
     for mbit, counts in SIMULATED.items():
-        for readers in counts:
-            outcome = fan_out(readers, mbit, lengths)
+        # A burst shortens every hop, and real links have none, so the largest swarm runs both ways.
+        for readers, burst in [*product(counts, [BURST_BYTES]), *product((1, max(counts)), [0])]:
+            outcome = fan_out(readers, mbit, lengths, burst_bytes=burst)
             if len(outcome.finished_at) != readers:
                 raise SystemExit(f"Of {readers} simulated readers, some never finished")
-            note(f"1 to {readers} at {mbit} Mbit/s, simulated: {outcome.seconds:.2f} s")
-            results.put_simulated(mbit, readers, outcome.seconds)
+            links = links_named(mbit, burst)
+            note(f"1 to {readers} at {links}, simulated: {outcome.seconds:.2f} s")
+            results.put_simulated(links, readers, outcome.seconds)
 
 
 def run(turns, results, count, limit, modelexpress_python):

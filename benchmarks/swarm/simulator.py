@@ -25,6 +25,7 @@ _PAYLOAD_SHARE = 1448 / 1514  # Of a full Ethernet frame of TCP.
 _STEP_SECONDS = 0.002
 _TICK_SECONDS = 0.1
 _SHARING_ROUNDS = 6
+_CRUMB_BYTES = 0.01
 
 
 @dataclass
@@ -78,10 +79,12 @@ class _Lane:
 
 
 class _Links:
-    """Bytes in flight, in slots. Each crosses up to four links."""
+    """Bytes in flight, in slots. Each crosses up to four links, and each link is a token bucket."""
 
-    def __init__(self, mbits, slots):
+    def __init__(self, mbits, burst_bytes, slots):
         self._capacity = np.append(np.array(mbits, float) * 1e6 / 8 * _PAYLOAD_SHARE, 1e30)
+        self._burst = burst_bytes * _PAYLOAD_SHARE
+        self._saved = np.full(len(self._capacity), self._burst)
         self._paths = np.zeros((4, slots), dtype=np.int64)
         self._left = np.zeros(slots)
         self._busy = np.zeros(slots, dtype=bool)
@@ -100,32 +103,37 @@ class _Links:
     def advance(self, seconds):
         """Returns the slots that have finished."""
         slots = np.flatnonzero(self._busy)
-        self._left[slots] -= seconds * self._rates(self._paths[:, slots])
+        paths, allowed = self._paths[:, slots], self._saved + seconds * self._capacity
+        sent = np.minimum(_shares(paths, allowed), self._left[slots])
+        self._left[slots] -= sent
+        used = np.bincount(paths.ravel(), np.tile(sent, 4), len(allowed))
+        self._saved = np.clip(allowed - used, 0, self._burst)
         return slots[self._left[slots] <= 0].tolist()
 
-    def _rates(self, paths):
-        """Share out what is spare among those whose links all have some, a few times over."""
-        spare, rates = self._capacity.copy(), np.zeros(paths.shape[1])
-        for _ in range(_SHARING_ROUNDS):
-            growing = np.flatnonzero((spare[paths] > 1).all(axis=0))
-            if not len(growing):
-                break
-            crossed = paths[:, growing]
-            count = np.bincount(crossed.ravel(), minlength=len(spare))
-            more = (spare / np.maximum(count, 1))[crossed].min(axis=0)
-            rates[growing] += more
-            spare -= np.bincount(crossed.ravel(), np.tile(more, 4), len(spare))
-        return rates
+
+def _shares(paths, allowed):
+    """Share out what is spare among those whose links all have some, a few times over."""
+    spare, shares = allowed.copy(), np.zeros(paths.shape[1])
+    for _ in range(_SHARING_ROUNDS):
+        growing = np.flatnonzero((spare[paths] > _CRUMB_BYTES).all(axis=0))
+        if not len(growing):
+            break
+        crossed = paths[:, growing]
+        count = np.bincount(crossed.ravel(), minlength=len(spare))
+        more = (spare / np.maximum(count, 1))[crossed].min(axis=0)
+        shares[growing] += more
+        spare -= np.bincount(crossed.ravel(), np.tile(more, 4), len(spare))
+    return shares
 
 
 class Simulation:
-    def __init__(self, hosts, lengths, *, uplink_mbit=None, round_trip=0.0002):
+    def __init__(self, hosts, lengths, *, uplink_mbit=None, burst_bytes=0, round_trip=0.0002):
         self._lengths, self._round_trip = lengths, round_trip
         self._racks = sorted({host.rack for host in hosts})
         self._nodes = {host.name: self._node(host, n) for n, host in enumerate(hosts)}
         uplinks = [uplink_mbit or max(host.mbit for host in hosts)] * len(self._racks)
         rates = np.repeat([host.mbit for host in hosts] + uplinks, 2)
-        self._links = _Links(rates, 10 * len(hosts))
+        self._links = _Links(rates, burst_bytes, 10 * len(hosts))
         self._sending, self._listed = {}, {}
         self._events, self._order, self._tickets = [], itertools.count(), itertools.count(1)
         self._now, self._unfinished = 0.0, 0
@@ -338,10 +346,10 @@ class Simulation:
         self._unfinished -= 1
 
 
-def fan_out(readers, mbit, lengths, racks=0, uplink_mbit=None):
+def fan_out(readers, mbit, lengths, racks=0, **links):
     """One source, and readers that join within a few milliseconds of each other, rack by turns."""
     hosts = [
         Host(f"h{n}", mbit, f"r{n % racks}" if racks else "", 0.001 * n if n else None)
         for n in range(readers + 1)
     ]
-    return Simulation(hosts, lengths, uplink_mbit=uplink_mbit).run()
+    return Simulation(hosts, lengths, **links).run()

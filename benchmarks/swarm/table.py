@@ -107,15 +107,16 @@ def _simulated(results):
         return "met" if met else "MISSED"
 
     for mbit, counts in cases.SIMULATED.items():
-        times, most = results.simulated(mbit), max(counts)
-        if most in times:
-            ratio = times[most] / times[1]
-            yield (
-                f"Simulated, 1 to {most:,} at {mbit} Mbit/s: {times[most]:.2f} s, {ratio:.2f} "
-                f"times 1 to 1 (at most 2: {verdict(ratio <= 2)})."
-            )
+        for links in (cases.links_named(mbit), cases.links_named(mbit, 0)):
+            times, most = results.simulated(links), max(counts)
+            if most in times:
+                ratio = times[most] / times[1]
+                yield (
+                    f"Simulated, 1 to {most:,} at {links}: {times[most]:.2f} s, {ratio:.2f} "
+                    f"times 1 to 1 (at most 2: {verdict(ratio <= 2)})."
+                )
     for trial in (cases.EIGHT, _LAST):
-        predicted = results.simulated(trial.mbit).get(trial.readers)
+        predicted = results.simulated(cases.links_named(trial.mbit)).get(trial.readers)
         if predicted and (measured := results.median(trial, WEIGHTWIRE)):
             error = predicted / measured - 1
             yield (

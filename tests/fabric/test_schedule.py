@@ -129,6 +129,11 @@ def test_the_simulator_gives_one_reader_its_links_rate(one_copy):
     assert one_copy == pytest.approx(MODEL.sum() * 8 / 478e6, rel=0.02)
 
 
+def test_a_simulated_link_sends_its_burst_at_once_and_then_keeps_its_rate(one_copy):
+    seconds = fan_out(1, 500, MODEL, burst_bytes=MODEL.sum() / 4).seconds
+    assert seconds == pytest.approx(one_copy * 3 / 4, rel=0.03)
+
+
 def test_simulated_relays_that_are_well_are_not_bypassed(one_copy):
     outcome = fan_out(8, 500, MODEL, racks=2)
     assert outcome.seconds < 1.25 * one_copy
