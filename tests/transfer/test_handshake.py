@@ -13,7 +13,6 @@ from tests.support.dialling import (
     FOREVER,
     address_of,
     forward_to,
-    fronts,
     hang_up,
     in_background,
     procrastinate,
@@ -40,12 +39,6 @@ def coordinator():
 @pytest.fixture(scope="module")
 def server(coordinator):
     return coordinator.address
-
-
-@pytest.fixture
-def front():
-    with fronts() as make:
-        yield make
 
 
 @pytest.fixture

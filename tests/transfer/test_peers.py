@@ -12,7 +12,6 @@ from tests.support.dialling import (
     FOREVER,
     address_of,
     forward_to,
-    fronts,
     hang_up,
     in_background,
     stall,
@@ -26,12 +25,6 @@ from weightwire import addresses
 WEIGHTS = {name: layouts.noise((1000,), seed=n) for n, name in enumerate("abc")}
 OTHERS = {name: layouts.noise((1000,), seed=10 + n) for n, name in enumerate("abc")}
 PATIENT = dict.fromkeys(("timeout", "dial_timeout", "stall_timeout"), FOREVER)
-
-
-@pytest.fixture
-def front():
-    with fronts() as make:
-        yield make
 
 
 @pytest.fixture
