@@ -9,7 +9,7 @@ READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 PROTOS = $(wildcard src/weightwire/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-gpu test-install lint format bench bench-peers bench-swarm bench-gpu
+.PHONY: all proto proto-check docs demo test test-rl test-gpu test-install lint format bench bench-peers bench-swarm bench-gpu
 
 all: proto docs
 
@@ -17,11 +17,14 @@ demo: $(READY)
 	$(RUN) -m weightwire demo
 
 test: $(READY)
-	$(RUN) -m pytest -m "not gpu" -n 2 --dist loadfile
+	$(RUN) -m pytest -m "not gpu" -n 2 --dist loadfile --ignore tests/rl
+
+test-rl: .venv/ready-rl
+	$(RUN) -m pytest -m "not gpu" tests/rl
 
 test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
-	$(RUN) -m pytest -m gpu
+	$(RUN) -m pytest -m gpu --ignore tests/rl
 
 test-install: .venv/ready .venv-oldest/ready
 	scripts/check_install.sh
@@ -65,6 +68,10 @@ proto-check: .venv-oldest/ready
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP_INSTALL) -r requirements-dev.txt
+	@touch $@
+
+.venv/ready-rl: .venv/ready requirements-rl.txt
+	.venv/bin/python $(PIP_INSTALL) -r requirements-rl.txt
 	@touch $@
 
 .venv-oldest/ready: requirements-oldest.txt
