@@ -6,7 +6,7 @@ for a culprit happens only after something is known to be wrong.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from operator import attrgetter, eq
@@ -21,12 +21,22 @@ from weightwire.layout.columns import Ints, ints, padded
 from weightwire.layout.dtypes import CODE_OF
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory, Placement
+from weightwire.memory.dtensors import boxes_of, dtensor_type
 from weightwire.memory.regions import HOST, Regions
 from weightwire.memory.shard import Shard
 
 _CODES = {getattr(torch, name): code for name, code in CODE_OF.items() if hasattr(torch, name)}
 _CHUNK = 256  # Few enough tensors to stay in the CPU's cache from one property to the next.
 _Boxes = list[tuple[int, tuple[int, ...], tuple[int, ...]]]  # (row, offset, global shape)
+
+
+class Rows(NamedTuple):
+    """One plain tensor for each shard."""
+
+    names: list[str]
+    tensors: list[Tensor]
+    boxes: _Boxes  # For those that came as a `Shard` or a `DTensor`.
+    distributed: bool  # Some came as a `DTensor`.
 
 
 class _Look(NamedTuple):
@@ -43,8 +53,12 @@ class _Look(NamedTuple):
 _recent: deque[tuple[list[str], _Boxes, list[_Look], Placement]] = deque(maxlen=4)
 
 
-def memory_of(named: dict[str, Any]) -> Memory:
-    names, tensors, boxes = _flatten(named)
+def memory_of(named: Mapping[str, Any]) -> Memory:
+    return memory_of_rows(flatten(named))
+
+
+def memory_of_rows(rows: Rows) -> Memory:
+    names, tensors, boxes, _ = rows
     try:
         # Holding the storage, not the tensor, survives `parameter.data = other`.
         storages = list(map(Tensor.untyped_storage, tensors))
@@ -53,9 +67,9 @@ def memory_of(named: dict[str, Any]) -> Memory:
                 return Memory(placement, storages)
         looks = list(_looks(tensors))
     except (RuntimeError, ValueError):  # Sparse, nested and lazy tensors have no single address.
-        _refuse(names, tensors)
+        refuse(names, tensors)
     if any(look.lazy or not _CODES.keys() >= set(look.dtypes) for look in looks):
-        _refuse(names, tensors)
+        refuse(names, tensors)
     placement = _place(tuple(names), boxes, looks)
 
     # Meta and freed tensors have a shape, and either no address or too small a storage.
@@ -65,7 +79,7 @@ def memory_of(named: dict[str, Any]) -> Memory:
     if (elsewhere := placement.regions.device != HOST).any():
         suspects |= elsewhere & ~np.fromiter(map(attrgetter("is_cuda"), tensors), dtype=bool)
     if any(fault_of(tensors[row]) for row in np.flatnonzero(suspects).tolist()):
-        _refuse(names, tensors)
+        refuse(names, tensors)
     _recent.appendleft((names, boxes, looks, placement))
     return Memory(placement, storages)
 
@@ -89,23 +103,35 @@ def _looks(tensors: list[Tensor]) -> Iterator[_Look]:
         )
 
 
-def _flatten(named: dict[str, Any]) -> tuple[list[str], list[Tensor], _Boxes]:
+def flatten(named: Mapping[str, Any]) -> Rows:
     if {*map(type, named)} - {str} and (odd := [n for n in named if not isinstance(n, str)]):
         raise InvalidInput(f"Tensors are named by strings, not {first_few(list(map(repr, odd)))}")
     if {*map(type, named.values())} <= {Tensor, nn.Parameter}:
-        return list(named), list(named.values()), []
+        return Rows(list(named), list(named.values()), [], distributed=False)
     names: list[str] = []
-    tensors, boxes = [], []
+    tensors, boxes, distributed = [], [], False
+    dtensor, layouts = dtensor_type(), dict[Any, Any]()
     for name, value in named.items():
         several = isinstance(value, list | tuple) and {*map(type, value)} == {Shard}
         for item in value if several else [value]:
-            if isinstance(item, Shard):
-                boxes.append((len(names), tuple(item.offset), tuple(item.global_shape)))
-            names.append(name)
-            tensors.append(item.tensor if isinstance(item, Shard) else item)
+            views: Iterable[tuple[Tensor, tuple[int, ...]]]
+            if isinstance(item, dtensor):
+                (views, whole), distributed = boxes_of(name, item, layouts), True
+            elif isinstance(item, Shard):
+                if item.tensor.shape != item.shape and fault_of(item.tensor):
+                    refuse([name], [item.tensor])
+                views, whole = item.boxes(), tuple(item.global_shape)
+            else:
+                names.append(name)
+                tensors.append(item)
+                continue
+            for view, offset in views:
+                boxes.append((len(names), offset, whole))
+                names.append(name)
+                tensors.append(view)
     if not all(map(_is_ordinary, {*map(type, tensors)})):
-        _refuse(names, tensors)
-    return names, tensors, boxes
+        refuse(names, tensors)
+    return Rows(names, tensors, boxes, distributed)
 
 
 def _place(names: tuple[str, ...], boxes: _Boxes, looks: list[_Look]) -> Placement:
@@ -152,7 +178,7 @@ def _is_ordinary(kind: type) -> bool:
 
 def fault_of(tensor: Any) -> str | None:
     if not _is_ordinary(type(tensor)):
-        return f"is a {type(tensor).__name__}: pass a plain tensor, or Shards of plain tensors"
+        return f"is a {type(tensor).__name__}: pass a plain tensor, a DTensor of one, or Shards of them"
     if nn.parameter.is_lazy(tensor):
         return "is not initialised: run the lazy module once first"
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -170,7 +196,7 @@ def fault_of(tensor: Any) -> str | None:
     return None
 
 
-def _refuse(names: list[str], tensors: list[Any]) -> NoReturn:
+def refuse(names: list[str], tensors: list[Any]) -> NoReturn:
     faults = [
         (name, fault) for name, t in zip(names, tensors, strict=True) if (fault := fault_of(t))
     ]
