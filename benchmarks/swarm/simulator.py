@@ -254,7 +254,7 @@ class Simulation:
         for name in sorted(feeds.keys() - node.lanes.keys()):
             if not (source := self._nodes[name]).dead:
                 source.followed = True
-                node.schedule.add(name, np.ones(len(self._lengths), dtype=bool), MAX_SLOT_BYTES)
+                node.schedule.add(name, np.arange(len(self._lengths)), MAX_SLOT_BYTES)
                 node.schedule.tune(name, feeds[name], self._round_trip)
                 node.lanes[name] = [_Lane(node, source) for _ in range(feeds[name])]
         for lane in itertools.chain(*node.lanes.values()):
@@ -284,7 +284,7 @@ class Simulation:
 
     def _send_if_verified(self, lane):
         source, reader = lane.source, lane.reader
-        if not source.arrivals[lane.claim.blocks].all():
+        if not source.arrivals[lane.claim.parcels].all():
             return False
         path = [2 * source.number, 2 * reader.number + 1]
         if source.host.rack != reader.host.rack:
@@ -314,7 +314,7 @@ class Simulation:
         node, claim = lane.reader, lane.claim
         self._links.stop(lane.slot)
         node.schedule.finish(claim, self._now)
-        node.arrivals[claim.blocks] += 1
+        node.arrivals[claim.parcels] += 1
         node.front_bytes = node.schedule.front_bytes
         if lane.source.host.rack != node.host.rack:
             self._outcome.uplink_bytes[node.host.rack] += claim.nbytes

@@ -2,23 +2,27 @@
 
 import atexit
 import os
-import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.util import Finalize
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from weightwire import storage
 from weightwire.coordinator.server import Coordinator
-from weightwire.errors import InvalidInput, Unavailable
+from weightwire.errors import InvalidInput
+from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import check_text, checked_name, encode_metadata
 from weightwire.settings import Settings, timeout_argument
-from weightwire.telemetry import Stopwatch
 from weightwire.transfer.describe import describe
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node
-from weightwire.transfer.publish import publish
-from weightwire.transfer.pull import pull
-from weightwire.transfer.results import VersionInfo, version_info
+from weightwire.transfer.publish import Place, publish
+from weightwire.transfer.pull import Options, pull
+from weightwire.transfer.results import VersionInfo, operation, version_info
+from weightwire.transfer.stream import stream
+from weightwire.transfer.waits import wait_for_version
+
+if TYPE_CHECKING:
+    import torch
 
 
 def connect(server: str | None = None, **settings: Any) -> "Client":
@@ -48,12 +52,20 @@ class Client:
         version: str,
         tensors: object,
         *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        run: str | None = None,
+        copy: bool = False,
+        dtype: object = None,
         metadata: Mapping[str, Any] | None = None,
         variant: str = "",
     ) -> Holding:
-        """Serve a module's or a mapping's tensors, with no copy, until the holding is released."""
-        name = checked_name(model, version, variant)
-        return publish(self._node, name, tensors, encode_metadata(metadata))
+        """Serve tensors where they lie, or a snapshot of them, until the holding is released."""
+        node, name = self._node, checked_name(model, version, variant)
+        record = Record(name=name, metadata_json=encode_metadata(metadata))
+        place = Place.checked(rank, world_size, run)
+        with operation("publish", "planning", name) as clock:
+            return publish(node, record, tensors, place, clock, copy=copy, dtype=dtype)
 
     def pull(
         self,
@@ -61,14 +73,30 @@ class Client:
         version: str,
         into: object = None,
         *,
+        cast: bool = False,
+        staged: bool = False,
         serve: bool = True,
         variant: str = "",
         timeout: float | None = None,
     ) -> Holding:
         """Fill `into` in place, or new host tensors, from the version's sources. Waits for it."""
-        name, seconds = checked_name(model, version, variant), self._seconds(timeout)
-        clock = Stopwatch("discovery")
-        return pull(self._node, name, None, into, serve=serve, timeout=seconds, clock=clock)
+        node, name = self._node, checked_name(model, version, variant)
+        options = Options(cast, staged, serve, self._seconds(timeout))
+        with operation("pull", "discovery", name) as clock:
+            return pull(node, name, None, into, options, clock)
+
+    def stream(
+        self,
+        model: str,
+        version: str,
+        names: Iterable[str] | None = None,
+        *,
+        device: "str | torch.device" = "cpu",
+        timeout: float | None = None,
+    ) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """New whole tensors of one version, in layer order, read a little ahead of the caller."""
+        name = checked_name(model, version)
+        return stream(self._node, name, names, device, self._seconds(timeout))
 
     def load(
         self,
@@ -76,14 +104,17 @@ class Client:
         into: object = None,
         *,
         revision: str | None = None,
+        cast: bool = False,
         serve: bool = True,
         timeout: float | None = None,
     ) -> Holding:
         """Pull a checkpoint: from peers if any hold it, else from its folder, file or the Hub."""
-        node, seconds, clock = self._node, self._seconds(timeout), Stopwatch("discovery")
-        origin = storage.pin(uri, revision, seconds)
-        name = checked_name(origin.model, origin.version)
-        return pull(node, name, origin, into, serve=serve, timeout=seconds, clock=clock)
+        node, options = self._node, Options(cast, False, serve, self._seconds(timeout))
+        with operation("load", "discovery", Name()) as clock:
+            origin = storage.pin(uri, revision, options.timeout)
+            name = checked_name(origin.model, origin.version)
+            clock.facts |= {"model": name.model, "version": name.version}
+            return pull(node, name, origin, into, options, clock)
 
     def resolve(self, uri: str | os.PathLike[str], *, revision: str | None = None) -> VersionInfo:
         """Pin a checkpoint. Any client can then `pull` its model and version, from storage too."""
@@ -99,7 +130,7 @@ class Client:
         return describe(self._node, name, None, self._seconds(timeout))
 
     def versions(self, model: str) -> list[VersionInfo]:
-        """A model's versions, oldest first."""
+        """A model's versions, oldest first, and then those that still lack ranks."""
         listed = self._node.directory.list(check_text("model", model), self._settings.timeout)
         return [version_info(version) for version in listed if not version.record.name.variant]
 
@@ -108,19 +139,7 @@ class Client:
         node, seconds = self._node, self._seconds(timeout)
         check_text("model", model)
         since = "" if after is None else check_text("version", after)
-        stamp, deadline = node.known_stamp(model, since), time.monotonic() + seconds
-        while True:
-            reply = node.directory.next(model, since, stamp, deadline - time.monotonic())
-            if reply.HasField("record"):
-                node.remember_stamp(reply.record)
-                return reply.record.name.version
-            if time.monotonic() >= deadline:
-                later = f" later than {after!r}" if after else ""
-                raise Unavailable(
-                    f"Nobody published a version of {model!r}{later} within {seconds:g} s: "
-                    "check its publisher, or raise `timeout`"
-                )
-            stamp = reply.after_stamp
+        return wait_for_version(node, model, since, seconds)
 
     def retire(self, model: str, version: str) -> None:
         """Free a version's name, in all its variants. Its holders never match the name again."""

@@ -146,6 +146,12 @@ def _url(value: object) -> str:
     raise ValueError("expected a URL, such as http://localhost:8000/metrics")
 
 
+def parse_device(value: object) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,2}))?", device := str(value).strip().lower()):
+        raise ValueError("expected cpu, cuda, or one device such as cuda:1")
+    return device
+
+
 def _flag(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -249,7 +255,13 @@ class Settings:
         256 << 20,
         _buffer_bytes,
         "`256MiB`",
-        "Transfer buffers per client, at least `1MiB`. Only strided and CUDA tensors use them.",
+        "Transfer buffers per client, at least `1MiB`. Strided, cast and CUDA tensors use them.",
+    )
+    staging_device: str = _setting(
+        "cpu",
+        parse_device,
+        "`cpu`",
+        "Where snapshots and staged pulls live. Or `cuda` for the current device, or `cuda:1`.",
     )
     token: str = _setting(
         "", _text, "none", "The secret that the coordinator and all its clients share.", secret=True
@@ -267,7 +279,7 @@ class Settings:
         20.0,
         parse_seconds,
         "20",
-        "How long the coordinator lists a silent holder, in seconds. "
+        "How long the coordinator counts a silent holder or reader, in seconds. "
         "A version with no holder is forgotten after 15 leases.",
     )
 

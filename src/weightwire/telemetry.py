@@ -1,29 +1,43 @@
 """How an operation's time and progress are measured and shown."""
 
+import json
+import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from typing import Any, Literal, Self, get_args
 
-Stage = Literal["discovery", "handshake", "planning", "wire", "apply", "digests", "publication"]
+log = logging.getLogger("weightwire.operations")
+
+Stage = Literal[
+    "staging", "digests", "publication", "discovery", "handshake", "planning", "wire", "apply"
+]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 ProgressListener = Callable[[int, int], None]
 
 progress_listener: ContextVar[ProgressListener | None] = ContextVar("progress", default=None)
 """Called with the bytes done and the bytes wanted, from the threads of a pull that starts here."""
+
+_MAX_STAGE_SPANS = 64
 
 
 class Stopwatch:
     """Charges each moment to exactly one stage, so that the stages add up to the whole."""
 
     def __init__(self, first: Stage) -> None:
-        self._seconds: dict[str, float] = {}
+        self._seconds: dict[str, float] = dict.fromkeys(STAGES, 0.0)
         self._stage = first
         self._since = time.perf_counter()
+        self._laps: list[tuple[Stage, float, float]] = []
 
     def switch(self, stage: Stage) -> None:
-        now = time.perf_counter()
-        self._seconds[self._stage] = self._seconds.get(self._stage, 0.0) + now - self._since
+        now, laps = time.perf_counter(), self._laps
+        self._seconds[self._stage] += now - self._since
+        if len(laps) < _MAX_STAGE_SPANS:
+            began = laps.pop()[1] if laps and laps[-1][0] == self._stage else self._since
+            laps.append((self._stage, began, now))
         self._stage, self._since = stage, now
 
     @contextmanager
@@ -38,6 +52,58 @@ class Stopwatch:
     def read(self) -> dict[str, float]:
         self.switch(self._stage)
         return dict(self._seconds)
+
+
+class Operation(Stopwatch):
+    """One verb. However it ends, it leaves one log line, and a span where spans are collected."""
+
+    def __init__(self, verb: str, first: Stage, **facts: str | int) -> None:
+        super().__init__(first)
+        self.facts: dict[str, Any] = {"operation": verb, **facts}
+        self._final: dict[str, float] | None = None
+
+    def stop(self) -> dict[str, float]:
+        """The stages, which are then the same in the report, the log and the span."""
+        if self._final is None:
+            self._final = self.read()
+        return self._final
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        stages = self.stop()
+        facts = {**self.facts, "outcome": "ok" if kind is None else kind.__name__}
+        if error is not None:
+            facts["error"] = str(error)
+        facts["seconds"] = round(sum(stages.values()), 6)
+        facts |= {stage: round(seconds, 6) for stage, seconds in stages.items()}
+        if log.isEnabledFor(logging.INFO):
+            line = " ".join(f"{key}={json.dumps(value)}" for key, value in facts.items())
+            log.info("%s", line, extra={"weightwire": facts})
+        # Whoever collects spans has imported it, so nobody else pays for the import.
+        if (trace := sys.modules.get("opentelemetry.trace")) is not None:
+            self._trace(trace, facts)
+
+    def _trace(self, trace: Any, facts: dict[str, Any]) -> None:
+        epoch = time.time_ns() - time.perf_counter_ns()
+
+        def at(moment: float) -> int:
+            return epoch + int(moment * 1e9)
+
+        tracer = trace.get_tracer("weightwire")
+        span = tracer.start_span(
+            f"weightwire.{facts['operation']}",
+            attributes={f"weightwire.{key}": value for key, value in facts.items()},
+            start_time=at(self._laps[0][1]),
+        )
+        if "error" in facts:
+            span.set_status(trace.Status(trace.StatusCode.ERROR, facts["error"]))
+        if span.is_recording():
+            inside = trace.set_span_in_context(span)
+            for stage, began, ended in self._laps:
+                tracer.start_span(stage, inside, start_time=at(began)).end(at(ended))
+        span.end(at(self._since))
 
 
 def format_bytes(count: float) -> str:

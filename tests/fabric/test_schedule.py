@@ -15,26 +15,29 @@ from weightwire.layout.blocks import BATCH_BLOCKS, BLOCK_BYTES
 
 @given(st.lists(st.integers(1, BLOCK_BYTES), min_size=1, max_size=60), st.randoms(), st.data())
 def test_every_block_is_delivered_once_whatever_its_sources_do(lengths, random, data):
-    lengths, order = np.array(lengths), np.array(data.draw(st.permutations(range(len(lengths)))))
+    lengths, order = (
+        np.array(lengths),
+        np.array(sorted(data.draw(st.sets(st.integers(0, len(lengths) - 1), min_size=1)))),
+    )
     schedule, now = Schedule(order, lengths[order]), 0.0
     serves, held, delivered = {}, [], []
 
     def take(source):
         if claim := schedule.take(source, now):
-            taken = [block for other in held for block in other.blocks] + delivered
+            taken = [block for other in held for block in other.parcels] + delivered
             free = [block for block in order if serves[source][block] and block not in taken]
-            assert claim.blocks.tolist() == free[: len(claim.blocks)]
-            assert 0 < claim.nbytes == lengths[claim.blocks].sum() <= 4 * BLOCK_BYTES
+            assert claim.parcels.tolist() == free[: len(claim.parcels)]
+            assert 0 < claim.nbytes == lengths[claim.parcels].sum() <= 4 * BLOCK_BYTES
             held.append(claim)
         return claim
 
     def finish(claim):
         schedule.finish(claim, now)
-        delivered.extend(claim.blocks.tolist())
+        delivered.extend(claim.parcels.tolist())
 
     def add(source, share):
         serves[source] = np.array([random.random() < share for _ in lengths])
-        schedule.add(source, serves[source], 4 * BLOCK_BYTES)
+        schedule.add(source, np.flatnonzero(serves[source]), 4 * BLOCK_BYTES)
 
     for step in range(80):
         now, action = now + random.random() / 100, random.randrange(8)
@@ -54,32 +57,32 @@ def test_every_block_is_delivered_once_whatever_its_sources_do(lengths, random, 
     add("whole", 2)
     while take("whole") or held:
         finish(held.pop())
-    assert (sorted(delivered), schedule.missing_bytes) == (list(range(len(lengths))), 0)
+    assert (sorted(delivered), schedule.missing_bytes) == (order.tolist(), 0)
 
 
 def test_a_source_that_says_not_yet_leaves_those_blocks_to_another():
     schedule = Schedule(np.arange(4), np.full(4, BLOCK_BYTES))
-    schedule.add("relay", np.ones(4, dtype=bool), BLOCK_BYTES)
+    schedule.add("relay", np.arange(4), BLOCK_BYTES)
     schedule.decline(schedule.take("relay", 0), 1)
     claim = schedule.take("relay", 1)  # With nobody else, it asks again at once.
-    schedule.add("other", np.ones(4, dtype=bool), BLOCK_BYTES)
+    schedule.add("other", np.arange(4), BLOCK_BYTES)
     schedule.finish(schedule.take("other", 1), 1.5)
     schedule.decline(claim, 2)
     assert (schedule.take("relay", 2), schedule.front_bytes) == (None, 0)
     schedule.finish(schedule.take("other", 2), 2)
     assert schedule.front_bytes == 2 * BLOCK_BYTES
-    assert schedule.take("relay", 2.001 + schedule.rest_left("relay", 2)).blocks.tolist() == [2]
+    assert schedule.take("relay", 2.001 + schedule.rest_left("relay", 2)).parcels.tolist() == [2]
 
 
 def piece_sizes(bytes_per_second, latency=0.0, relayed=False, lengths=BLOCK_BYTES):
     schedule, now, sizes = Schedule(np.arange(20_000), np.full(20_000, lengths)), 0.0, []
-    schedule.add("a", np.ones(20_000, dtype=bool), 32 << 20)
+    schedule.add("a", np.arange(20_000), 32 << 20)
     schedule.tune("a", 1, latency)
     schedule.relayed = relayed
     while claim := schedule.take("a", now):
         now += claim.nbytes / bytes_per_second
         schedule.finish(claim, now)
-        sizes.append(len(claim.blocks))
+        sizes.append(len(claim.parcels))
     return sizes
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.strategies import boxes_in, shapes
 from weightwire.layout.blocks import BATCH_BLOCKS, aligned, batches
-from weightwire.layout.boxes import cover, split, stretch
+from weightwire.layout.boxes import split, stretch
 
 
 def numbered(shape):
@@ -32,18 +32,6 @@ def test_splitting_keeps_every_element_and_the_limit(shape, limit, data):
     parts = list(split(box, limit))
     assert elements(shape, parts) == elements(shape, [box])
     assert all(part.volume <= limit for part in parts)
-
-
-@given(shapes, st.data())
-def test_a_cover_takes_each_element_once_or_reports_the_gap(shape, data):
-    box, candidates = data.draw(boxes_in(shape)), data.draw(st.lists(boxes_in(shape), max_size=6))
-    parts = cover(box, candidates)
-    if set(elements(shape, [box])) <= set(elements(shape, candidates)):
-        assert sorted(elements(shape, [part for _, part in parts])) == elements(shape, [box])
-        for place, part in parts:
-            assert set(elements(shape, [part])) <= set(elements(shape, [candidates[place]]))
-    else:
-        assert parts is None
 
 
 @given(st.lists(st.integers(1, 100), max_size=50), st.integers(1, 60), st.integers(1, 10**5))

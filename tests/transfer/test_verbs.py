@@ -67,7 +67,7 @@ def test_waiting_is_a_watch_and_not_a_poll(connect, model, verb):
         waiting = pool.submit(getattr(client, verb), model, *([] if verb == "wait" else ["1"]))
         time.sleep(1)
         assert not waiting.done()
-        assert len(calls) <= 2
+        assert len([call for call in calls if call != "Follow"]) <= 2  # That one is a heartbeat.
         connect().publish(model, "1", weights())
         assert getattr(waiting.result(10), "version", waiting.result()) == "1"
 

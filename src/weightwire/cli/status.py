@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from weightwire.cli.output import say, say_table
 from weightwire.protocol.coordinator_pb2 import Holder, Version
+from weightwire.protocol.names import show_ranks
 from weightwire.telemetry import format_bytes
 
 
@@ -16,10 +17,13 @@ def say_tables(versions: Sequence[Version], levels: Sequence[str]) -> None:
         name = version.record.name
         start = [name.model, f"{name.version} ({name.variant})" if name.variant else name.version]
         size = format_bytes(version.record.nbytes)
+        if version.missing_ranks:
+            size = f"lacks {show_ranks(version.missing_ranks)}"
         for holder in version.holders:
             load = f"{holder.load:.0%}" if holder.HasField("load") else "unknown"
             ways = [holder.address, ",".join(holder.transports)]
-            holders.append([*start, size, holder.name, *ways, load, _place(holder, levels)])
+            rank = f" (rank {holder.rank.number})" if holder.HasField("rank") else ""
+            holders.append([*start, size, holder.name + rank, *ways, load, _place(holder, levels)])
         if not version.holders:
             holders.append([*start, size, "none", "", "", "", ""])
         for reader in _in_order(version):
@@ -34,15 +38,21 @@ def say_tables(versions: Sequence[Version], levels: Sequence[str]) -> None:
 
 def as_json(version: Version) -> dict[str, object]:
     record = version.record
+    completed = datetime.fromtimestamp(record.stamp / 1e9, UTC)
     return {
         "model": record.name.model,
         "version": record.name.version,
         "variant": record.name.variant,
         "nbytes": record.nbytes,
-        "completed": datetime.fromtimestamp(record.stamp / 1e9, UTC).isoformat(),
+        "completed": None if version.missing_ranks else completed.isoformat(),
+        "missing_ranks": list(version.missing_ranks),
         "metadata": json.loads(record.metadata_json or "{}"),
         "holders": [
-            _listing(holder) | {"load": holder.load if holder.HasField("load") else None}
+            _listing(holder)
+            | {
+                "load": holder.load if holder.HasField("load") else None,
+                "rank": holder.rank.number if holder.HasField("rank") else None,
+            }
             for holder in version.holders
         ],
         "transfers": [

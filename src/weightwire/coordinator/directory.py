@@ -4,11 +4,13 @@
 - A holder counts for a record only if it carries that record's stamp.
 - A tombstone hides every record of its name up to its own stamp, whatever is announced later.
 - Stamps only grow within a model, and holders bring theirs back, so a lost store loses no order.
+- A version of several ranks gets its record only when all ranks of one run hold it at once.
 
 The store changes one key at a time. A holder is therefore written before its record, and the record
 is rewritten on every announcement: of two racing publishers, the second always sees the first.
 """
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,22 +18,24 @@ from typing import TypeVar
 
 import xxhash
 
-from weightwire.addresses import is_wildcard, parse_address
+from weightwire.coordinator.checks import check_announcement, check_holder, check_rank
+from weightwire.coordinator.followers import Followers
 from weightwire.coordinator.keys import holder_key, key_of, record_key
+from weightwire.coordinator.ranks import Ranks, Rivalled, has_share, record_of
 from weightwire.coordinator.readers import Readers, as_seen_from
 from weightwire.coordinator.stores.base import ABSENT, Store
-from weightwire.errors import InvalidInput
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.directory_client import MAX_WATCH_SECONDS
-from weightwire.protocol.names import MAX_METADATA_BYTES, check_text, checked_name
+from weightwire.protocol.names import check_text, checked_name
 
 _GRACE_LEASES = 15
 _HEARTBEATS_PER_LEASE = 4
 _HISTORY_SECONDS = 30 * 86400.0  # How long tombstones, stamps and clocks last.
 _REMEMBERED_REQUESTS = 16
 _LOAD_STEP = 0.02
-_MAX_LISTING_BYTES = 64 << 10
+_MAX_NAMED = 64
 _T = TypeVar("_T")
+_Verdict = tuple["pb.AnnounceReply.Outcome", pb.Record]
 
 
 class Directory:
@@ -43,35 +47,24 @@ class Directory:
         self._grace = _GRACE_LEASES * lease
         self._heartbeat = lease / _HEARTBEATS_PER_LEASE
         self._readers = Readers(store, lease, self._tick)
+        self._followers = Followers(store, lease)
+        self._ranks, self._gathering = Ranks(store, lease), threading.Lock()
 
     def announce(self, request: pb.AnnounceRequest) -> pb.AnnounceReply:
-        _check_announcement(request)
-        offered, name = request.record, request.record.name
-        listing = holder_key(name, request.holder.id)
-        while True:
-            entry = self._store.get(record_key(name))
-            retired = self._tombstone(name.model, name.version).stamp
-            current = pb.Record.FromString(entry.value) if entry else None
-            if current is not None and current.stamp <= retired:
-                current = None
-            outcome, record = self._decide(offered, current, retired, request.holder.id)
-            if outcome != pb.AnnounceReply.ACCEPTED:
-                self._store.swap(listing, None, None)
-                break
-            if record is not current and not name.variant:
-                # Outlives the record, for those who ask what comes after a version that has gone.
-                stamp_key = key_of("stamps", name.model, name.version)
-                self._store.swap(stamp_key, None, b"%d" % record.stamp, _HISTORY_SECONDS)
-            if request.HasField("holder"):
-                request.holder.stamp = record.stamp
-                self._store.swap(listing, None, request.holder.SerializeToString(), self._lease)
-            revision = entry.revision if entry else ABSENT
-            if self._store.swap(
-                record_key(name), revision, record.SerializeToString(), self._grace
-            ):
-                break
-        self._readers.leave(name, request.holder.id)
-        return pb.AnnounceReply(outcome=outcome, record=record, heartbeat_seconds=self._heartbeat)
+        check_announcement(request)
+        if request.holder.HasField("rank") and not request.record.stamp:
+            with self._gathering:
+                outcome, record = self._gather(request)
+        else:
+            holders = [request.holder] if request.HasField("holder") else []
+            outcome, record = self._enter(request.record, holders)
+            self._readers.leave(record.name, request.holder.id)
+        return pb.AnnounceReply(
+            outcome=outcome,
+            record=record,
+            heartbeat_seconds=self._heartbeat,
+            since=request.holder.rank.since,
+        )
 
     def heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
         forgotten = []
@@ -90,6 +83,9 @@ class Directory:
 
     def withdraw(self, request: pb.WithdrawRequest) -> pb.Empty:
         for claim in request.claims:
+            if claim.HasField("rank"):
+                with self._gathering:  # Or the last rank could list it just after it has gone.
+                    self._ranks.remove(claim.name, claim.rank, claim.holder_id)
             self._store.swap(holder_key(claim.name, claim.holder_id), None, None)
         return pb.Empty()
 
@@ -112,6 +108,7 @@ class Directory:
             for old in self._store.list(key_of(kind, name.model, name.version)):
                 if message.FromString(old.value).stamp <= tombstone.stamp:
                     self._store.swap(old.key, old.revision, None)
+        self._ranks.retire(name.model, name.version, tombstone.stamp)
         return pb.Empty()
 
     def find(self, request: pb.FindRequest) -> pb.FindReply:
@@ -128,13 +125,16 @@ class Directory:
             return reply
 
         prefixes = (record_key(name), holder_key(name))
-        return self._watch(
+        reply = self._watch(
             prefixes, request.wait_seconds, look, lambda r: r.tag != request.seen_tag
         )
+        if not reply.version.holders:
+            reply.incomplete.extend(self._ranks.incomplete(name.model, name.version, name.variant))
+        return reply
 
     def join(self, request: pb.JoinRequest) -> pb.JoinReply:
         name = checked_name(request.name.model, request.name.version, request.name.variant)
-        _check_holder(request.reader, listens=bool(request.reader.transports))
+        check_holder(request.reader, listens=bool(request.reader.transports))
         check_text("content id", request.reader.reading.content)
 
         def holders() -> Sequence[pb.Holder]:
@@ -166,28 +166,139 @@ class Directory:
         return self._watch(prefixes, request.wait_seconds, look, lambda r: r.HasField("record"))
 
     def list(self, request: pb.ListRequest) -> pb.ListReply:
-        versions = self._versions(*filter(None, [request.model]))
+        scope = [request.model] if request.model else []
+        versions = self._versions(*scope)
         for version in versions:
             version.readers.extend(self._readers.of(version.record.name, version.record.content))
-        return pb.ListReply(versions=versions)
+        return pb.ListReply(versions=[*versions, *self._ranks.incomplete(*scope)])
+
+    def follow(self, request: pb.FollowRequest) -> pb.FollowReply:
+        for follower in request.followers:
+            self._followers.note(follower)
+        return pb.FollowReply(heartbeat_seconds=self._heartbeat)
+
+    def tally(self, request: pb.TallyRequest) -> pb.TallyReply:
+        claim = request.claim
+        name = checked_name(claim.name.model, claim.name.version, claim.name.variant)
+        if claim.HasField("rank"):
+            check_rank(claim.rank)
+
+        def look() -> pb.TallyReply:
+            retired = self._tombstone(name.model, name.version).stamp
+            if 0 < (claim.stamp or claim.rank.since) <= retired:
+                return pb.TallyReply(retired=True)
+            if not (stamp := claim.stamp or self._stamp_of(claim)):
+                return pb.TallyReply()
+            if request.HasField("count"):
+                return pb.TallyReply(
+                    done=self._followers.finished(name.model, stamp) >= request.count
+                )
+            return pb.TallyReply(done=not self._followers.awaited(name, stamp, request.client_id))
+
+        prefixes = (
+            record_key(name),
+            holder_key(name, claim.holder_id),
+            key_of("tombstones", name.model, name.version),
+            *self._followers.prefixes(name.model),
+        )
+        reply = self._watch(prefixes, request.wait_seconds, look, lambda r: r.done or r.retired)
+        if not reply.done:
+            self._explain(request, reply)
+        return reply
+
+    def _explain(self, request: pb.TallyRequest, reply: pb.TallyReply) -> None:
+        claim, name = request.claim, request.claim.name
+        if stamp := claim.stamp or self._stamp_of(claim):
+            reply.finished = self._followers.finished(name.model, stamp)
+            reply.awaited[:] = self._followers.awaited(name, stamp, request.client_id)[:_MAX_NAMED]
+        for version in self._ranks.incomplete(name.model, name.version, name.variant):
+            if version.record.run == claim.rank.run:
+                reply.missing_ranks[:] = version.missing_ranks
+
+    def _stamp_of(self, claim: pb.Claim) -> int:
+        """For one who has yet to hear of its record. 0 while there is none."""
+        if claim.HasField("rank"):
+            entry = self._store.get(holder_key(claim.name, claim.holder_id))
+            return pb.Holder.FromString(entry.value).stamp if entry else 0
+        record = self._record(claim.name)
+        return 0 if record is None else record.stamp
+
+    def _gather(self, request: pb.AnnounceRequest) -> _Verdict:
+        name, rank = request.record.name, request.holder.rank
+        retired = self._tombstone(name.model, name.version).stamp
+        rank.since = rank.since or self._tick(name.model)
+        if rank.since <= retired:
+            return pb.AnnounceReply.RETIRED, request.record
+        if (current := self._record(name)) is not None:
+            if not has_share(current, rank):
+                if self._holders_of(current):
+                    return pb.AnnounceReply.TAKEN, current
+            elif current.run == rank.run or self._store.get(holder_key(name, request.holder.id)):
+                return self._enter(current, [request.holder])
+        try:
+            run = self._ranks.add(request, retired)
+        except Rivalled:
+            return pb.AnnounceReply.RIVALLED, request.record
+        if not run:
+            return pb.AnnounceReply.INCOMPLETE, request.record
+        holders = [each.holder for each in run]
+        # The ranks keep their stamps, so completing again in a new store keeps the order.
+        verdict = self._enter(record_of(run), holders, max(h.rank.since for h in holders))
+        for holder in holders:
+            self._ranks.remove(name, holder.rank, holder.id)
+        return verdict
+
+    def _enter(self, offered: pb.Record, holders: Sequence[pb.Holder], stamp: int = 0) -> _Verdict:
+        """List holders under a record. `stamp` is proposed for one that is new."""
+        name = offered.name
+        while True:
+            entry = self._store.get(record_key(name))
+            retired = self._tombstone(name.model, name.version).stamp
+            current = pb.Record.FromString(entry.value) if entry else None
+            if current is not None and current.stamp <= retired:
+                current = None
+            outcome, record = self._decide(offered, current, retired, holders, stamp)
+            if outcome != pb.AnnounceReply.ACCEPTED:
+                for holder in holders:
+                    self._store.swap(holder_key(name, holder.id), None, None)
+                return outcome, record
+            if record is not current and not name.variant:
+                # Outlives the record, for those who ask what comes after a version that has gone.
+                stamp_key = key_of("stamps", name.model, name.version)
+                self._store.swap(stamp_key, None, b"%d" % record.stamp, _HISTORY_SECONDS)
+            if record.shares:
+                record.nbytes = min(record.nbytes, offered.nbytes)
+            for holder in holders:
+                holder.stamp = record.stamp
+                listing = holder.SerializeToString()
+                self._store.swap(holder_key(name, holder.id), None, listing, self._lease)
+            revision, value = entry.revision if entry else ABSENT, record.SerializeToString()
+            if self._store.swap(record_key(name), revision, value, self._grace):
+                return outcome, record
 
     def _decide(
-        self, offered: pb.Record, current: pb.Record | None, retired: int, holder_id: str
-    ) -> tuple[pb.AnnounceReply.Outcome, pb.Record]:
+        self,
+        offered: pb.Record,
+        current: pb.Record | None,
+        retired: int,
+        holders: Sequence[pb.Holder],
+        proposed: int,
+    ) -> _Verdict:
         accepted, model = pb.AnnounceReply.ACCEPTED, offered.name.model
-        if 0 < offered.stamp <= retired:
+        if 0 < (offered.stamp or proposed) <= retired:
             return pb.AnnounceReply.RETIRED, offered
         if current is not None and offered.stamp <= current.stamp:
             if offered.content == current.content:
                 return accepted, current
-            if offered.stamp or any(h.id != holder_id for h in self._holders_of(current)):
+            ours = {holder.id for holder in holders}
+            if offered.stamp or any(h.id not in ours for h in self._holders_of(current)):
                 return pb.AnnounceReply.TAKEN, current
         record = pb.Record()
         record.CopyFrom(offered)
-        if offered.stamp:
-            self._tick(model, offered.stamp)
-        else:
-            record.stamp = self._tick(model)
+        if not record.stamp and (current is None or proposed > current.stamp):
+            record.stamp = proposed
+        latest = self._tick(model, record.stamp)
+        record.stamp = record.stamp or latest
         return accepted, record
 
     def _holders_of(self, record: pb.Record) -> Sequence[pb.Holder]:
@@ -279,27 +390,3 @@ class Directory:
                     return look()
                 changed.clear()
         return answer
-
-
-def _check_announcement(request: pb.AnnounceRequest) -> None:
-    record = request.record
-    checked_name(record.name.model, record.name.version, record.name.variant)
-    check_text("content id", record.content)
-    if not 0 <= record.stamp < 2**62 or len(record.metadata_json) > MAX_METADATA_BYTES:
-        raise InvalidInput("The record's stamp or metadata is out of range")
-    if request.HasField("holder"):
-        _check_holder(request.holder, listens=True)
-
-
-def _check_holder(holder: pb.Holder, *, listens: bool) -> None:
-    check_text("holder's id", holder.id)
-    if not 0 <= holder.load <= 1 or holder.ByteSize() > _MAX_LISTING_BYTES:
-        raise InvalidInput("The holder's load or the size of its listing is out of range")
-    try:
-        if listens and is_wildcard(parse_address(holder.address).host):
-            raise ValueError("nobody can dial a wildcard")
-    except ValueError as error:
-        raise InvalidInput(
-            f"The address {holder.address[:80]!r} cannot be advertised ({error}): "
-            "correct the holder's `host` setting"
-        ) from None

@@ -20,3 +20,7 @@ def holder_key(name: Name, *holder_id: str) -> str:
 
 def reader_key(name: Name, *reader_id: str) -> str:
     return key_of("readers", name.model, name.version, name.variant, *reader_id)
+
+
+def rank_key(name: Name, run: str, *number: int) -> str:
+    return key_of("ranks", name.model, name.version, name.variant, run, *map(str, number))

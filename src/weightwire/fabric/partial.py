@@ -1,18 +1,22 @@
 """Whom to dial when nobody is known to have all that a reader wants. Pure.
 
 A listing gives only the digest of a manifest. Holders with one manifest are alike, so one of each
-is enough, and none where the manifest is already known to be of no use.
+is enough, and none where the manifest is already known to be of no use. Ranks are alike only if
+their bytes are, and a few of those share the work.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from weightwire.fabric.swarm import Swarm, is_complete
-from weightwire.protocol.coordinator_pb2 import Holder
+from weightwire.fabric.swarm import FEEDS, Swarm, is_complete
+from weightwire.protocol.coordinator_pb2 import Holder, Record
+
+_ENOUGH_RANKS = 16  # With this many open, another replica adds a handshake and no speed.
 
 
 def worth_dialling(
     reader: Holder,
+    record: Record,
     swarm: Swarm,
     in_hand: Collection[str],
     shunned: Collection[str],
@@ -21,13 +25,30 @@ def worth_dialling(
     anyone_will_do: bool,
 ) -> list[Holder]:
     """`in_hand` are open or being dialled. Any holder can give the catalog, even a useless one."""
-    alike = defaultdict(list)
+    alike: defaultdict[str | bytes, list[Holder]] = defaultdict(list)
     for holder in swarm.members.values():
         if is_complete(holder) and holder.id not in shunned:
-            alike[holder.manifest].append(holder)
-    untaken = [d for d, group in alike.items() if not any(h.id in in_hand for h in group)]
-    manifests = list(filter(may_help, untaken))
-    if anyone_will_do and not manifests and len(untaken) == len(alike):
-        manifests = untaken[:1]
-    best = (swarm.choose(reader, 1, (), alike[manifest]) for manifest in manifests)
-    return [swarm.members[holder_id] for picks in best for holder_id in picks]
+            alike[holder.rank.content or holder.manifest].append(holder)
+    groups, each = list(alike.values()), 1
+    if record.shares and all(share.content in alike for share in record.shares):
+        groups = [group for group in groups if group[0].HasField("rank")]
+        each = max(min(FEEDS, _ENOUGH_RANKS // len(groups)), 1)
+
+    chosen: list[Holder] = []
+    for group in groups:
+        spare = [holder for holder in group if holder.id not in in_hand]
+        count = min(each - (len(group) - len(spare)), len(spare))
+        if count > 0 and may_help(group[0].manifest):
+            chosen += _best(reader, swarm, spare, count)
+    if anyone_will_do and not chosen and not any(h.id in in_hand for g in groups for h in g):
+        return _best(reader, swarm, groups[0], 1) if groups else []
+    return chosen
+
+
+def _best(reader: Holder, swarm: Swarm, among: list[Holder], count: int) -> list[Holder]:
+    if count == len(among):
+        return among
+    names: list[str] = []
+    for _ in range(count):
+        names += swarm.choose(reader, 1, names, among)
+    return [swarm.members[name] for name in names]

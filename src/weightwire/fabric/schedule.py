@@ -1,8 +1,8 @@
-"""One reader's queue of blocks, and the pieces that its sources take from it. Pure: no clock.
+"""One reader's queue of parcels, and the pieces that its sources take from it. Pure: no clock.
 
-- Each source takes the first free blocks that it can serve, so a fast source does more, and readers
-  that share an order follow each other closely.
-- A block is in one piece at a time. It is free again only through `give_back`.
+- Each source takes the first free parcels that it can serve, so a fast source does more, and
+  readers that share an order follow each other closely.
+- A parcel is in one piece at a time. It is free again only through `give_back`.
 - A piece is what one lane of its source has lately moved in a short time. So a slow source never
   holds much, a fast one gets pieces that are worth a request, and each hop of a relay adds about
   that time whatever the link's rate.
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weightwire.layout.blocks import BATCH_BLOCKS, BLOCK_BYTES, aligned
-from weightwire.layout.columns import Bools, Ints
+from weightwire.layout.columns import Ints
 
 SMALL_BYTES = 4 * BLOCK_BYTES  # A pull of no more than this is over before anybody could follow.
 
@@ -31,7 +31,7 @@ _LAST_SHARE = 1 / 100  # Of a usual piece. Smaller ones would gain less than the
 
 class Claim(NamedTuple):
     source: str
-    blocks: Ints
+    parcels: Ints
     nbytes: int
     places: Ints  # In the queue.
     taken_at: float
@@ -53,23 +53,27 @@ class _Flow:
 
 
 class Schedule:
-    def __init__(self, blocks: Ints, lengths: Ints) -> None:
-        """`blocks` are the missing ones in the order of reading, with the length of each."""
+    def __init__(self, parcels: Ints, lengths: Ints) -> None:
+        """`parcels` are the missing ones, in rising order, with the length of each."""
         self.missing_bytes = int(lengths.sum())
         self.front_bytes = 0  # Those that have arrived before the first gap.
         self.relayed = False  # Whether this reader reads from a relay, or is one.
-        self._blocks, self._lengths = blocks, lengths
-        self._free = np.ones(len(blocks), dtype=bool)
+        self._parcels, self._lengths = parcels, lengths
+        self._free = np.ones(len(parcels), dtype=bool)
         self._free_bytes = self.missing_bytes
-        self._absent = np.ones(len(blocks) + 1, dtype=bool)
+        self._absent = np.ones(len(parcels) + 1, dtype=bool)
         self._starts = np.concatenate(([0], np.cumsum(lengths)))
         self._front = 0
         self._flows: dict[str, _Flow] = {}
 
-    def add(self, source: str, serves: Bools, max_bytes: int) -> None:
-        """`serves` is indexed by block number."""
-        places = np.flatnonzero(serves[self._blocks])
+    def add(self, source: str, serves: Ints, max_bytes: int) -> int:
+        """`serves` are the parcels that it has, in order. Returns its bytes of the queue."""
+        places = self._parcels.searchsorted(
+            serves[: serves.searchsorted(self._parcels[-1], "right")]
+        )
+        places = places[self._parcels[places] == serves[: len(places)]]
         self._flows[source] = _Flow(places, np.cumsum(aligned(self._lengths[places])), max_bytes)
+        return int(self._lengths[places].sum())
 
     def tune(self, source: str, lanes: int, latency: float) -> None:
         flow = self._flows[source]
@@ -92,7 +96,7 @@ class Schedule:
         self._free[places] = False
         nbytes = int(self._lengths[places].sum())
         self._free_bytes -= nbytes
-        return Claim(source, self._blocks[places], nbytes, places, now)
+        return Claim(source, self._parcels[places], nbytes, places, now)
 
     def finish(self, claim: Claim, now: float) -> None:
         flow = self._flows[claim.source]
@@ -113,7 +117,7 @@ class Schedule:
             flow.cursor = min(flow.cursor, int(flow.places.searchsorted(claim.places[0])))
 
     def decline(self, claim: Claim, now: float) -> None:
-        """Its source said "not yet". It rests, or it would take the same blocks straight back."""
+        """Its source said "not yet". It rests, or it would take the same parcels straight back."""
         self.give_back(claim)
         flow = self._flows[claim.source]
         if others := [other for other in self._flows.values() if other is not flow]:

@@ -67,6 +67,8 @@ def suffices(reader: Holder, source: Holder) -> bool:
         not source.address or is_private_to_host(source.address)
     ):
         return False
+    if source.HasField("rank"):  # Only all of them together show what the version is.
+        return False
     if is_complete(source):
         return source.whole or source.manifest == reader.manifest != b""
     return may_read(reader, source)

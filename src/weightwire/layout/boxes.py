@@ -1,7 +1,7 @@
 """The geometry of boxes: rectangular parts of a tensor, counted in elements."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -16,40 +16,6 @@ class Box(NamedTuple):
     @property
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + size) for at, size in zip(*self, strict=True))
-
-
-def intersect(a: Box, b: Box) -> Box | None:
-    low = tuple(map(max, a.offset, b.offset))
-    high = (min(x.stop, y.stop) for x, y in zip(a.slices, b.slices, strict=True))
-    shape = tuple(stop - start for start, stop in zip(low, high, strict=True))
-    return Box(low, shape) if all(size > 0 for size in shape) else None
-
-
-def subtract(box: Box, inner: Box) -> list[Box]:
-    """Disjoint boxes that cover what `inner`, which lies inside `box`, leaves of it."""
-    rest = []
-    for axis, (outer, kept) in enumerate(zip(box.slices, inner.slices, strict=True)):
-        for start, stop in ((outer.start, kept.start), (kept.stop, outer.stop)):
-            if start < stop:
-                offset = (*inner.offset[:axis], start, *box.offset[axis + 1 :])
-                shape = (*inner.shape[:axis], stop - start, *box.shape[axis + 1 :])
-                rest.append(Box(offset, shape))
-    return rest
-
-
-def cover(box: Box, candidates: Iterable[Box]) -> list[tuple[int, Box]] | None:
-    """Tile `box` with parts of the candidates, each with its candidate's place. `None` on a gap."""
-    gaps, parts = [box] if box.volume else [], []
-    for place, candidate in enumerate(candidates):
-        remaining = []
-        for gap in gaps:
-            if (part := intersect(gap, candidate)) is None:
-                remaining.append(gap)
-            else:
-                parts.append((place, part))
-                remaining += subtract(gap, part)
-        gaps = remaining
-    return None if gaps else parts
 
 
 def stretch(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:

@@ -1,16 +1,17 @@
 """A version's catalog, and whether a destination fits it. Every refusal here precedes any write."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import repeat
 
 import numpy as np
 
-from weightwire.errors import InvalidInput, LayoutMismatch, first_few
-from weightwire.layout.boxes import Box, cover
+from weightwire.errors import LayoutMismatch, first_few
+from weightwire.layout.boxes import Box
 from weightwire.layout.columns import Ints, ints, with_width
+from weightwire.layout.dtypes import CASTABLE
 from weightwire.layout.manifest import Manifest
+from weightwire.layout.tiling import Boxes
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,51 +20,33 @@ class Needs:
 
     wanted: Manifest
     catalog: Manifest
-    reads: Ints  # The rows to read from sources.
-    tensors: Ints  # For each of those, the catalog's row that leads its tied group.
+    boxes: Boxes  # Those of the rows to read from sources, in the version's own order.
+    box_tensors: Ints  # For each of those, the catalog's row that leads its tied group.
     copies: list[tuple[int, int]]  # (from, to): tied in the version only, so they travel once.
     contested: list[tuple[int, int]]  # Tied in the destination only, so their bytes must agree.
 
     @cached_property
     def order(self) -> Ints:
         """The blocks to read. The version's own order suits its files, and all who relay it."""
-        return self.wanted.blocks.of(self.reads[np.argsort(self.tensors, kind="stable")])
+        return self.wanted.blocks.of(self.boxes.row)
+
+    @cached_property
+    def tensor_of(self) -> Ints:
+        """`box_tensors`, by wanted row."""
+        tensors = np.full(len(self.wanted), -1, dtype=np.int64)
+        tensors[self.boxes.row] = self.box_tensors
+        return tensors
 
     @cached_property
     def whole(self) -> bool:
-        """Whether the destination has each of the version's tensors in one shard."""
-        wanted = self.wanted
-        uncut = (wanted.shape == wanted.global_shape).all(axis=1)[self.reads]
-        return len(np.unique(self.tensors[uncut])) == np.count_nonzero(self.catalog.own_bytes)
+        """Whether the destination has each of the version's tensors in one shard, and uncast."""
+        wanted, rows, tensors = self.wanted, self.boxes.row, self.box_tensors
+        intact = (wanted.shape == wanted.global_shape).all(axis=1)[rows]
+        intact &= wanted.dtype[rows] == self.catalog.dtype[tensors]
+        return len(np.unique(tensors[intact])) == np.count_nonzero(self.catalog.own_bytes)
 
 
 @lru_cache(maxsize=4)
-def catalog_of(held: Manifest) -> Manifest:
-    """The catalog of a version that one process publishes whole."""
-    if len(held.row_of) == len(held) and np.array_equal(held.shape, held.global_shape):
-        return held
-    rows_of = defaultdict(list)
-    for row, name in enumerate(held.names):
-        rows_of[name].append(row)
-    for name, rows in rows_of.items():
-        shape, _ = held.tensor(rows[0])
-        if any(held.tensor(row) != held.tensor(rows[0]) for row in rows):
-            raise InvalidInput(f"The shards of {name!r} disagree on its shape or dtype")
-        whole = Box((0,) * len(shape or (1,)), shape or (1,))
-        boxes = [held.box(row) for row in rows]
-        if cover(whole, boxes) is None or sum(box.volume for box in boxes) != whole.volume:
-            raise InvalidInput(
-                f"The shards of {name!r} must cover its shape {shape} with no gap and no overlap"
-            )
-    firsts = held.untied(ints([rows[0] for rows in rows_of.values()]))
-    groups: dict[tuple[int, ...], int] = {}
-    tie = [groups.setdefault(tuple(held.tie[r]), i) for i, r in enumerate(rows_of.values())]
-    return replace(
-        firsts, tie=ints(tie), offset=np.zeros_like(firsts.offset), shape=firsts.global_shape
-    )
-
-
-@lru_cache(maxsize=8)
 def catalog_rows(manifest: Manifest, catalog: Manifest) -> Ints:
     """The catalog's row for each row's name, or -1."""
     if manifest.names == catalog.names:
@@ -71,25 +54,24 @@ def catalog_rows(manifest: Manifest, catalog: Manifest) -> Ints:
     return ints(list(map(catalog.row_of.get, manifest.names, repeat(-1))))
 
 
-def misfits(manifest: Manifest, catalog: Manifest) -> Ints:
-    """The rows whose tensor has another shape or dtype in the catalog."""
+def misshapen(manifest: Manifest, catalog: Manifest) -> Ints:
+    """The rows whose tensor has another shape in the catalog."""
     theirs = catalog_rows(manifest, catalog)
     rows = np.flatnonzero(theirs >= 0)
     theirs = theirs[rows]
-    shapes = with_width(catalog.global_shape, manifest.width, 1)[theirs]
+    shapes = with_width(catalog.global_shape[theirs], manifest.width, 1)
     wrong: Ints = rows[
-        (manifest.dtype[rows] != catalog.dtype[theirs])
-        | (manifest.ndim[rows] != catalog.ndim[theirs])
+        (manifest.ndim[rows] != catalog.ndim[theirs])
         | (manifest.global_shape[rows] != shapes).any(axis=1)
     ]
     return wrong
 
 
 @lru_cache(maxsize=8)
-def needs_of(wanted: Manifest, catalog: Manifest, exact: bool) -> Needs:
+def needs_of(wanted: Manifest, catalog: Manifest, exact: bool, cast: bool) -> Needs:
     """Match a destination with a version. With `exact`, it must want every tensor."""
     theirs = catalog_rows(wanted, catalog)
-    _refuse_mismatch(wanted, catalog, theirs, exact)
+    _refuse_mismatch(wanted, catalog, theirs, exact, cast)
 
     # The first name of a tied group that the version has stands for the group.
     named = np.flatnonzero((theirs >= 0) & (wanted.own_bytes[wanted.tie] > 0))
@@ -101,16 +83,22 @@ def needs_of(wanted: Manifest, catalog: Manifest, exact: bool) -> Needs:
 
     read = np.ones(len(leaders), dtype=bool)
     copies = []
-    origins: dict[tuple[int, Box], int] = {}
-    for place in np.flatnonzero(np.bincount(tensors)[tensors] > 1).tolist():
+    origins: dict[tuple[int, int, Box], int] = {}
+    for place in np.flatnonzero(np.isin(tensors, catalog.tie[~catalog.leads])).tolist():
         row = int(leaders[place])
-        if (origin := origins.setdefault((int(tensors[place]), wanted.box(row)), row)) != row:
+        same = (int(tensors[place]), int(wanted.dtype[row]), wanted.box(row))
+        if (origin := origins.setdefault(same, row)) != row:
             copies.append((origin, row))
             read[place] = False
-    return Needs(wanted, catalog, leaders[read], tensors[read], copies, list(contested))
+    order = np.flatnonzero(read)[np.argsort(tensors[read], kind="stable")]
+    rows = leaders[order]
+    boxes = Boxes(rows, wanted.offset[rows], wanted.offset[rows] + wanted.shape[rows])
+    return Needs(wanted, catalog, boxes, tensors[order], copies, list(contested))
 
 
-def _refuse_mismatch(wanted: Manifest, catalog: Manifest, theirs: Ints, exact: bool) -> None:
+def _refuse_mismatch(
+    wanted: Manifest, catalog: Manifest, theirs: Ints, exact: bool, cast: bool
+) -> None:
     def names(manifest: Manifest, rows: Ints) -> str:
         return first_few([repr(manifest.names[row]) for row in rows[:3]], len(rows))
 
@@ -127,20 +115,25 @@ def _refuse_mismatch(wanted: Manifest, catalog: Manifest, theirs: Ints, exact: b
     unwanted = np.flatnonzero(~np.isin(catalog.tie, catalog.tie[theirs[found]]))
     if exact and len(unwanted):
         problems.append(f"the module lacks {names(catalog, unwanted)}")
-    if len(wrong := misfits(wanted, catalog)):
+    rows = np.flatnonzero(found)
+    other = rows[wanted.dtype[rows] != catalog.dtype[theirs[rows]]]
+    floats = np.isin(wanted.dtype[other], CASTABLE) & np.isin(
+        catalog.dtype[theirs[other]], CASTABLE
+    )
+    if len(wrong := np.union1d(misshapen(wanted, catalog), other[~floats] if cast else other)):
         examples = [
-            f"{wanted.names[row]!r} is {_show(wanted, row)} here and "
-            f"{_show(catalog, theirs[row])} in the version"
+            f"{wanted.names[row]!r} is {wanted.show(row)} here and "
+            f"{catalog.show(theirs[row])} in the version"
             for row in wrong[:3]
         ]
         problems.append(first_few(examples, len(wrong)))
     if problems:
+        casts = ""
+        if cast and not floats.all():
+            casts = " (casts are only among float32, float16 and bfloat16)"
+        elif not cast and floats.any():
+            casts = " (`cast=True` converts among float32, float16 and bfloat16)"
         raise LayoutMismatch(
             f"The destination does not fit: {'; '.join(problems)}; build it with the version's "
-            "configuration and dtype, or pass a mapping of only the tensors that you want"
+            f"configuration and dtype{casts}, or pass a mapping of only the tensors that you want"
         )
-
-
-def _show(manifest: Manifest, row: int) -> str:
-    shape, dtype = manifest.tensor(row)
-    return f"{dtype}{list(shape)}"

@@ -35,6 +35,14 @@ def spread(first: Ints, count: Ints) -> Ints:
     return values
 
 
+def distinct(values: Ints) -> Ints:
+    """In order. `np.unique` hashes them first, which is far slower for those nearly in order."""
+    values = np.sort(values, kind="stable")
+    new = np.ones(len(values), dtype=bool)
+    new[1:] = values[1:] != values[:-1]
+    return values[new]
+
+
 def sizes(shape: Ints, itemsize: Ints) -> Ints:
     nbytes: Ints = shape.prod(axis=1) * itemsize
     return nbytes

@@ -36,4 +36,5 @@ DTYPES = (
     DType("float4_e2m1fn_x2", 1, "F4"),
 )
 CODE_OF = {dtype.name: code for code, dtype in enumerate(DTYPES)}
+CASTABLE = [CODE_OF[name] for name in ("float32", "float16", "bfloat16")]
 ITEMSIZE = np.array([dtype.itemsize for dtype in DTYPES], dtype=np.int64)

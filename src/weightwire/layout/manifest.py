@@ -101,6 +101,10 @@ class Manifest:
             self.dtype[row]
         ].name
 
+    def show(self, row: int) -> str:
+        shape, dtype = self.tensor(row)
+        return f"{dtype}{list(shape)}"
+
     def untied(self, rows: Ints) -> "Manifest":
         """Some of the rows, each with memory of its own."""
         return Manifest(

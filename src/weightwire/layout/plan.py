@@ -1,141 +1,258 @@
-"""A plan: the reads that fill wanted shards from one source, cut into pieces.
+"""A plan: wanted boxes cut into parcels, and which parcels each source can supply.
 
-A shard that the source holds as the very same box moves as whole blocks, which the source has
-already digested. Any other shard moves as slices of the source's shards, none larger than a block.
+The boxes are cut into tiles, so that none straddles a shard of the sources. A *parcel* is a stretch
+of one tile, no larger than a block. Where it can be, it is exactly one of a source's blocks, which
+that source has already digested and need not pack. Any other parcel moves as a slice.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from weightwire.layout.blocks import BLOCK_BYTES, batches
-from weightwire.layout.boxes import Box, cover, intersect, split, stretch
-from weightwire.layout.catalog import Needs, catalog_rows, misfits
-from weightwire.layout.columns import Bools, Ints, dense_strides, ints, sizes, spread, with_width
+from weightwire.layout.catalog import Needs, catalog_rows, misshapen
+from weightwire.layout.columns import Bools, Ints, dense_strides, distinct, spread, with_width
 from weightwire.layout.manifest import Manifest
+from weightwire.layout.slices import Selection, Slices
+from weightwire.layout.tiling import Boxes, Tiling, slabs, stretches, tile
+
+_MIN_SLAB_BYTES = 16 << 10  # For less, a parcel of its own would cost more than it saves.
+_T = TypeVar("_T")
 
 
-class Slices(NamedTuple):
-    """Boxes inside rows of a manifest, with offsets counted from each row's own corner."""
-
-    row: Ints
-    offset: Ints
-    shape: Ints
-
-    def take(self, which: slice | Bools) -> "Slices":
-        return Slices(self.row[which], self.offset[which], self.shape[which])
-
-    def lengths(self, manifest: Manifest) -> Ints:
-        return sizes(self.shape, manifest.itemsize[self.row])
-
-    def blocks_cut_from(self, manifest: Manifest) -> Ints:
-        strides = dense_strides(manifest.shape[self.row], manifest.itemsize[self.row])
-        first = (self.offset * strides).sum(axis=1) // BLOCK_BYTES
-        last = ((self.offset + self.shape - 1) * strides).sum(axis=1) // BLOCK_BYTES
-        return np.unique(spread(manifest.blocks.first[self.row] + first, last - first + 1))
+class Overlaps(NamedTuple):
+    parts: Boxes  # `row` is the box that each is part of.
+    held_row: Ints
 
 
-Selection = Ints | slice | Slices
-"""Part of a manifest: block numbers, a range of them, or slices."""
+class Supply(NamedTuple):
+    """The parcels that one source has, in order."""
+
+    parcels: Ints
+    row: Ints  # Its shard that has each.
+    block: Ints  # Its block that is the very same bytes, or -1.
 
 
 class Piece(NamedTuple):
-    """What one request moves. Both sides list the same bytes in the same order."""
+    """What one request moves. Both sides list the same elements in the same order."""
 
+    parcels: Ints
     held: Selection
     wanted: Selection
-    nbytes: int
+    dtype: Ints | None  # What each parcel arrives as, if any must be cast.
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
-    wanted: Manifest
-    held: Manifest
-    covered: Bools  # The wanted blocks that this source can fill.
-    twin: Ints  # For each wanted block, the held block with the very same bytes, or -1.
-    tiles: dict[int, list[tuple[int, Box]]]  # For other wanted rows: (held row, box) that fill it.
+def overlaps(needs: Needs, boxes: Boxes, held: Manifest) -> Overlaps:
+    """What a source has of some wanted boxes, which are in the order of their tensors."""
+    catalog, wanted = needs.catalog, needs.wanted
+    theirs = catalog_rows(held, catalog)
+    fits = theirs >= 0
+    fits[misshapen(held, catalog)] = False
+    rows, tensors = held.tie[fits], catalog.tie[theirs[fits]]
+    own = needs.box_tensors if boxes is needs.boxes else needs.tensor_of[boxes.row]
+    first = own.searchsorted(tensors)
+    count = own.searchsorted(tensors, side="right") - first
+    box, row = spread(first, count), np.repeat(rows, count)
+    corner = with_width(held.offset[row], wanted.width, 0)
+    low = np.maximum(boxes.low[box], corner)
+    high = np.minimum(boxes.high[box], corner + with_width(held.shape[row], wanted.width, 1))
+    # A source that cast its copy has the right bytes only for those who want that same cast.
+    dtype = held.dtype[row]
+    usable = (dtype == catalog.dtype[own[box]]) | (dtype == wanted.dtype[boxes.row[box]])
+    kept = np.flatnonzero(usable & (low < high).all(axis=1))
+    if not held.leads.all():  # Each name of a tied group has found the same memory.
+        kept = kept[np.unique(box[kept] * len(held) + row[kept], return_index=True)[1]]
+    return Overlaps(Boxes(box, low, high).take(kept), row[kept])
 
-    def pieces(self, blocks: Ints, max_bytes: int) -> list[Piece]:
-        """The pieces that fill exactly these wanted blocks, which must be covered."""
-        held, sliced = self.twin[blocks], blocks[:0]
-        if self.tiles:
-            sliced, blocks, held = blocks[held < 0], blocks[held >= 0], held[held >= 0]
-        lengths = self.wanted.blocks.length[blocks]
-        pieces = [
-            Piece(_compact(held[batch]), _compact(blocks[batch]), int(lengths[batch].sum()))
-            for batch in batches(lengths, max_bytes)
-        ]
-        if len(sliced):
-            cuts = list(self._cuts(sliced))
-            theirs = _slices(self.held, [(row, *cut) for row, _, cut in cuts])
-            ours = _slices(self.wanted, [(row, *cut) for _, row, cut in cuts])
-            lengths = ours.lengths(self.wanted)
-            pieces += [
-                Piece(theirs.take(batch), ours.take(batch), int(lengths[batch].sum()))
-                for batch in batches(lengths, max_bytes)
-            ]
-        return pieces
 
-    def _cuts(self, blocks: Ints) -> Iterator[tuple[int, int, Box]]:
-        """(held row, wanted row, box) for each slice."""
-        table = self.wanted.blocks
-        breaks = np.flatnonzero((np.diff(blocks) != 1) | (np.diff(table.row[blocks]) != 0))
-        firsts, lasts = blocks[np.r_[0, breaks + 1]], blocks[np.r_[breaks, -1]]
-        ends = table.start[lasts] + table.length[lasts]
-        for row, start, end in np.column_stack(
-            (table.row[firsts], table.start[firsts], ends)
-        ).tolist():
-            box, itemsize = self.wanted.box(row), int(self.wanted.itemsize[row])
-            for inner in stretch(box.shape, start // itemsize, end // itemsize):
-                part = Box(tuple(map(sum, zip(box.offset, inner.offset, strict=True))), inner.shape)
-                for held_row, tile in self.tiles[row]:
-                    if (common := intersect(part, tile)) is not None:
-                        for cut in split(common, BLOCK_BYTES // itemsize):
-                            yield held_row, row, cut
+def _remembered(find: Callable[[Needs, Manifest], _T]) -> Callable[[Needs, Manifest], _T]:
+    """For as long as both arguments are. A cache of any fixed size is too small for some job."""
+    known: WeakKeyDictionary[Needs, WeakKeyDictionary[Manifest, _T]] = WeakKeyDictionary()
+
+    def recall(needs: Needs, held: Manifest) -> _T:
+        if (theirs := known.get(needs)) is None:
+            theirs = known[needs] = WeakKeyDictionary()
+        if (found := theirs.get(held)) is None:
+            found = theirs[held] = find(needs, held)
+        return found
+
+    return recall
+
+
+@_remembered
+def overlaps_of(needs: Needs, held: Manifest) -> Overlaps:
+    """With all that is needed."""
+    return overlaps(needs, needs.boxes, held)
+
+
+@_remembered
+def rows_reached(needs: Needs, held: Manifest) -> Ints:
+    """The wanted rows that a source has part of."""
+    return needs.boxes.row[distinct(overlaps_of(needs, held).parts.row)]
+
+
+def plan_for(needs: Needs, sources: Collection[Manifest], boxes: Boxes | None = None) -> "Plan":
+    """For all that is needed, which is cached, or only for some `boxes` of it."""
+    ordered = tuple(sorted(set(sources), key=lambda held: held.digest))
+    if boxes is None:
+        return _whole_plan(needs, ordered)
+    return Plan(needs, boxes, ordered, [overlaps(needs, boxes, held) for held in ordered])
 
 
 @lru_cache(maxsize=8)
-def plan_for(needs: Needs, held: Manifest) -> Plan:
-    wanted, catalog = needs.wanted, needs.catalog
-    theirs = catalog_rows(held, catalog).copy()
-    theirs[misfits(held, catalog)] = -1
-    offered = np.flatnonzero(theirs >= 0)
-    offered = offered[np.argsort(catalog.tie[theirs[offered]], kind="stable")]
-    tensors, offered = catalog.tie[theirs[offered]], held.tie[offered]
-    low = np.searchsorted(tensors, needs.tensors, side="left")
-    high = np.searchsorted(tensors, needs.tensors, side="right")
-    rows, low, high = needs.reads[low < high], low[low < high], high[low < high]
-
-    # Nearly every shard equals the first that the source offers of its tensor.
-    match = offered[low]
-    same = (with_width(held.offset, wanted.width, 0)[match] == wanted.offset[rows]).all(axis=1)
-    same &= (with_width(held.shape, wanted.width, 1)[match] == wanted.shape[rows]).all(axis=1)
-    tiles = {}
-    for place in np.flatnonzero(~same).tolist():
-        row, candidates = int(rows[place]), offered[low[place] : high[place]].tolist()
-        box, boxes = wanted.box(row), [held.box(candidate) for candidate in candidates]
-        if box in boxes:
-            match[place], same[place] = candidates[boxes.index(box)], True
-        elif parts := cover(box, boxes):
-            tiles[row] = [(candidates[candidate], part) for candidate, part in parts]
-
-    twin = np.full(len(wanted.blocks), -1, dtype=np.int64)
-    twin[wanted.blocks.of(rows[same])] = held.blocks.of(match[same])
-    covered = twin >= 0
-    covered[wanted.blocks.of(ints(list(tiles)))] = True
-    return Plan(wanted, held, covered, twin, tiles)
+def _whole_plan(needs: Needs, sources: tuple[Manifest, ...]) -> "Plan":
+    return Plan(needs, needs.boxes, sources, [overlaps_of(needs, held) for held in sources])
 
 
-def _slices(manifest: Manifest, cuts: list[tuple[int, tuple[int, ...], tuple[int, ...]]]) -> Slices:
-    rows = ints([row for row, _, _ in cuts])
-    offsets = np.zeros((len(cuts), manifest.width), dtype=np.int64)
-    shapes = np.ones_like(offsets)
-    for place, (_, offset, shape) in enumerate(cuts):
-        offsets[place, : len(offset)], shapes[place, : len(shape)] = offset, shape
-    return Slices(rows, offsets - manifest.offset[rows], shapes)
+def tile_by(boxes: Boxes, found: Sequence[Overlaps]) -> Tiling:
+    nothing = boxes.take(np.zeros(0, dtype=np.int64))
+    columns = zip(nothing, *(each.parts for each in found), strict=True)
+    return tile(boxes, Boxes(*map(np.concatenate, columns)))
+
+
+class Plan:
+    """Parcels are numbered in the order of reading, and `gaps` are what no source has."""
+
+    def __init__(
+        self, needs: Needs, boxes: Boxes, sources: Sequence[Manifest], found: Sequence[Overlaps]
+    ) -> None:
+        self.needs = needs
+        found = [_without_holes(held, each) for held, each in zip(sources, found, strict=True)]
+        tiling = tile_by(boxes, found)
+        self._tiles, self.gaps = tiling.tiles, tiling.tiles.take(tiling.depth == 0)
+        self._supplies: WeakKeyDictionary[Manifest, Supply] = WeakKeyDictionary()
+        self._members: dict[Manifest, tuple[Ints, Ints]] = {}
+        starts = np.cumsum([0, *(len(each.held_row) for each in found)])
+        ends = tiling.part.searchsorted(starts)
+        for at, (held, each) in enumerate(zip(sources, found, strict=True)):
+            pairs = slice(ends[at], ends[at + 1])
+            self._members[held] = tiling.tile[pairs], each.held_row[tiling.part[pairs] - starts[at]]
+        self._cut_into_parcels()
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    @cached_property
+    def spanning(self) -> Ints:
+        """For each wanted block, how many parcels span it."""
+        blocks = spread(self.first_block, self.block_count)
+        return np.bincount(blocks, minlength=len(self.needs.wanted.blocks))
+
+    def supply(self, held: Manifest) -> Supply:
+        """A source that the plan was not made for has only those tiles that it has whole."""
+        if (supply := self._supplies.get(held)) is None:
+            tiles, rows = self._members.get(held) or self._tiles_inside(held)
+            count = self._count[tiles]
+            parcels, first = np.unique(
+                self._number[spread(self._first[tiles], count)], return_index=True
+            )
+            slices = self._slices(held, np.repeat(rows, count)[first], parcels)
+            block, _, exact = slices.blocks(held)
+            fits = slices.nbytes(held) <= BLOCK_BYTES
+            supply = Supply(parcels[fits], slices.row[fits], np.where(exact, block, -1)[fits])
+            self._supplies[held] = supply
+        return supply
+
+    def pieces(self, held: Manifest, parcels: Ints, max_bytes: int) -> list[Piece]:
+        """The requests for exactly these parcels, which must be in the source's supply."""
+        wanted, supply, pieces = self.needs.wanted, self.supply(held), []
+        places = supply.parcels.searchsorted(parcels)
+        whole = supply.block[places] >= 0
+        for group in [places] if whole.all() else [places[whole], places[~whole]]:
+            lengths = self._length[supply.parcels[group]] * held.itemsize[supply.row[group]]
+            for batch in batches(lengths, max_bytes):
+                some, rows, blocks = (column[group[batch]] for column in supply)
+                dtype, own_rows = held.dtype[rows], self.row[some]
+                theirs = _compact(blocks) if blocks[0] >= 0 else self._slices(held, rows, some)
+                ours = (
+                    _compact(self.first_block[some])
+                    if self.is_block[some].all()
+                    else self._slices(wanted, own_rows, some)
+                )
+                cast = (dtype != wanted.dtype[own_rows]).any()
+                pieces.append(Piece(some, theirs, ours, dtype if cast else None))
+        return pieces
+
+    def boxes_of(self, parcels: Ints) -> Boxes:
+        columns = (self._tile, self._start, self._length)
+        return stretches(self._tiles, *(column[parcels] for column in columns))
+
+    def _cut_into_parcels(self) -> None:
+        tiles, wanted = self._tiles, self.needs.wanted
+        shape, volume = tiles.high - tiles.low, tiles.volume
+        # Each tile is cut to suit the source for which it is most nearly whole blocks.
+        itemsize, phase, fit = (np.zeros_like(volume) for _ in range(3))
+        for held, (mine, rows) in self._members.items():
+            size = held.itemsize[rows]
+            whole = self._boxes_in(held, rows, mine, np.zeros_like(rows), volume[mine])
+            start, end = whole.span(held)
+            suits = np.where(end - start == volume[mine] * size, 2 + (start % BLOCK_BYTES == 0), 1)
+            better = suits > fit[mine]
+            fit[mine[better]], phase[mine[better]] = suits[better], (start // size)[better]
+            itemsize[mine] = np.maximum(itemsize[mine], size)
+        step = BLOCK_BYTES // np.maximum(itemsize, 1)
+        # A tile that must be packed is cut between its rows, so that each parcel is one copy.
+        inner = dense_strides(shape, np.ones_like(step))
+        unit = np.where(fit > 1, 1, (inner * (inner <= step[:, None])).max(axis=1))
+        step -= step % unit
+        phase = np.where(fit > 1, phase % step, 0)
+
+        self._count = np.where(fit > 0, -(-(volume + phase) // step), 0)
+        self._first = np.cumsum(self._count) - self._count
+        owner = np.repeat(np.arange(len(step), dtype=np.int64), self._count)
+        start = (np.arange(len(owner)) - self._first[owner]) * step[owner] - phase[owner]
+        end, start = np.minimum(start + step[owner], volume[owner]), np.maximum(start, 0)
+        rows = tiles.row[owner]
+        ours = self._boxes_in(wanted, rows, owner, start, end - start)
+        first_block, block_count, is_block = ours.blocks(wanted)
+
+        # In the order of the wanted blocks, so that a relay finishes them as its readers ask.
+        place = np.zeros(len(wanted.blocks), dtype=np.int64)
+        place[self.needs.order] = np.arange(len(self.needs.order))
+        order = np.argsort(place[first_block], kind="stable")
+        self._number = np.empty_like(order)
+        self._number[order] = np.arange(len(order))
+        self._tile, self._start, self._length = owner[order], start[order], ours.length[order]
+        self.row: Ints = rows[order]
+        self.nbytes: Ints = self._length * itemsize[self._tile]
+        self.wanted_bytes: Ints = self._length * wanted.itemsize[self.row]  # Once it is cast.
+        self.first_block: Ints = first_block[order]
+        self.block_count: Ints = block_count[order]
+        self.is_block: Bools = is_block[order]
+
+    def _tiles_inside(self, held: Manifest) -> tuple[Ints, Ints]:
+        parts, rows = overlaps(self.needs, self._tiles, held)
+        whole = parts.volume == self._tiles.volume[parts.row]
+        return parts.row[whole], rows[whole]
+
+    def _slices(self, manifest: Manifest, rows: Ints, parcels: Ints) -> Slices:
+        columns = (self._tile, self._start, self._length)
+        return self._boxes_in(manifest, rows, *(column[parcels] for column in columns))
+
+    def _boxes_in(
+        self, manifest: Manifest, rows: Ints, tiles: Ints, start: Ints, length: Ints
+    ) -> Slices:
+        low, width = self._tiles.low[tiles], manifest.width
+        shape = with_width(self._tiles.high[tiles] - low, width, 1)
+        return Slices(rows, with_width(low, width, 0) - manifest.offset[rows], shape, start, length)
+
+
+def _without_holes(held: Manifest, found: Overlaps) -> Overlaps:
+    """Cut parts that skip whole blocks of their shard, which a holder would have to check too."""
+    parts, rows = found
+    for axis in range(min(parts.low.shape[1], held.width) - 1):
+        shape, itemsize = with_width(parts.high - parts.low, held.width, 1), held.itemsize[rows]
+        strides = dense_strides(held.shape[rows], itemsize)
+        reach = ((shape - 1) * strides)[:, axis + 1 :].sum(axis=1)
+        chosen = strides[:, axis] - reach > BLOCK_BYTES
+        chosen &= shape[:, axis + 1 :].prod(axis=1) * itemsize >= _MIN_SLAB_BYTES
+        if chosen.any():
+            parts, origin = slabs(parts, axis, chosen)
+            rows = rows[origin]
+    return Overlaps(parts, rows)
 
 
 def _compact(blocks: Ints) -> Ints | slice:

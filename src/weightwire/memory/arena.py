@@ -8,7 +8,7 @@ import numpy as np
 from weightwire.errors import InvalidInput
 from weightwire.layout.columns import Ints, dense_strides
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.plan import Slices
+from weightwire.layout.slices import Slices
 from weightwire.memory.base import Memory, Placement
 from weightwire.memory.host import allocate
 from weightwire.memory.overlap import merged_spans
@@ -34,8 +34,7 @@ def allocate_for(manifest: Manifest, *, on_disk: bool = False) -> Memory:
 def allocate_replica(memory: Memory, rows: Ints, *, on_disk: bool) -> Memory:
     """Scratch memory in which these rows overlap each other just as they do in `memory`."""
     manifest = memory.manifest.untied(rows)
-    whole = Slices(rows, np.zeros_like(manifest.shape), manifest.shape)
-    regions = memory.placement.regions.cut(whole)
+    regions = memory.placement.regions.cut(Slices.whole(memory.manifest, rows))
     start, end = merged_spans(regions.address, regions.end)
     pages = allocate(int((end - start).sum()), on_disk=on_disk)
     shift = pages.ctypes.data + np.cumsum(end - start) - end

@@ -10,7 +10,7 @@ import xxhash
 
 from weightwire.layout.columns import Ints
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.plan import Selection, Slices
+from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.digests import SUM64, XXH3
 from weightwire.memory.host import array_at
 from weightwire.memory.overlap import Footprint
@@ -74,10 +74,16 @@ class Placement:
 
     def extents(self, selection: Selection) -> Extents:
         if isinstance(selection, Slices):
-            cut = self.regions.cut(selection)
-            rows = np.arange(len(cut.address), dtype=np.int64)
-            runs = np.column_stack((cut.address, cut.nbytes))
-            return Extents(cut, rows, np.zeros_like(rows), runs, selection.row)
+            # Neighbours in one box share a region, so that one copy can pack them all.
+            row, offset, shape = selection[:3]
+            opens = np.ones(len(row), dtype=bool)
+            opens[1:] = row[1:] != row[:-1]
+            opens[1:] |= ((offset[1:] != offset[:-1]) | (shape[1:] != shape[:-1])).any(axis=1)
+            cut, rows = self.regions.cut(selection.take(opens)), np.cumsum(opens) - 1
+            itemsize = cut.itemsize[rows]
+            start = selection.start * itemsize
+            runs = np.column_stack((cut.address[rows] + start, selection.length * itemsize))
+            return Extents(cut, rows, start, runs, row)
         blocks = self.manifest.blocks
         rows = blocks.row[selection]
         return Extents(self.regions, rows, blocks.start[selection], self.runs[selection], rows)

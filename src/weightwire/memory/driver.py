@@ -14,6 +14,7 @@ from weightwire.layout.columns import Ints
 _LIBRARY = "libcuda.so.1"
 _NOT_SUPPORTED = 801
 _RELAXED_CAPTURE = 2
+_FOR_ALL_CONTEXTS = 1
 _IN_STREAM_ORDER = (c_int * 6)(1)  # CUmemcpyAttributes, with no hints and no flags.
 # CUpointer_attribute: BUFFER_ID, RANGE_START_ADDR, RANGE_SIZE, MAPPING_BASE_ADDR, MAPPING_SIZE.
 _ABOUT_ALLOCATION = (c_int * 5)(7, 11, 12, 19, 18)
@@ -70,6 +71,20 @@ def copy(stream: int, targets: Ints, sources: Ints, lengths: Ints) -> None:
     if not _copy_as_batch(table, c_void_p(stream)):
         for row in table.T.tolist():
             _check(_driver().cuMemcpyAsync(*map(c_uint64, row), c_void_p(stream)))
+
+
+def pin(device: int, address: int, nbytes: int) -> bool:
+    """Lock host pages for copies at full speed. Says whether they could be."""
+    if not is_present():
+        return False
+    with in_context(device), beside_graph_captures():
+        call = ctypes.CDLL(_LIBRARY).cuMemHostRegister_v2  # It is slow, so it releases the GIL.
+        return not call(c_void_p(address), c_size_t(nbytes), _FOR_ALL_CONTEXTS)
+
+
+def unpin(device: int, address: int) -> None:
+    with in_context(device), beside_graph_captures():
+        ctypes.CDLL(_LIBRARY).cuMemHostUnregister(c_void_p(address))
 
 
 def allocation_at(address: int) -> Allocation | None:

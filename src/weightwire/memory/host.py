@@ -9,7 +9,6 @@ import ctypes
 import mmap
 import sys
 import tempfile
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,19 +20,16 @@ from weightwire.telemetry import format_bytes
 ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 """Slicing this is the cheapest way from an address to a buffer."""
 
+_ORIGIN = 64
+_PAST_NULL = ADDRESS_SPACE[_ORIGIN:]  # numpy takes a buffer at address 0 for no buffer at all.
+_WORDS = {word: np.dtype("u1" if word == 1 else f"<i{word}") for word in (1, 2, 4, 8)}
+
 
 def array_at(
     address: int, shape: tuple[int, ...], word: int, strides: tuple[int, ...] | None = None
 ) -> NDArray[Any]:
     """An array of `word`-byte integers over memory that the caller keeps alive."""
-    interface = {
-        "version": 3,
-        "data": (address, False),
-        "typestr": "|u1" if word == 1 else f"<i{word}",
-        "shape": shape,
-        "strides": strides,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return np.ndarray(shape, _WORDS[word], _PAST_NULL, address - _ORIGIN, strides)
 
 
 def allocate(nbytes: int, *, on_disk: bool = False) -> NDArray[np.uint8]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from weightwire.layout.boxes import stretch
 from weightwire.layout.columns import Bools, Ints, dense_strides, sizes
-from weightwire.layout.plan import Slices
+from weightwire.layout.slices import Slices
 
 HOST = -1
 

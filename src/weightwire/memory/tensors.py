@@ -57,7 +57,8 @@ def memory_of(named: Mapping[str, Any]) -> Memory:
     return memory_of_rows(flatten(named))
 
 
-def memory_of_rows(rows: Rows) -> Memory:
+def memory_of_rows(rows: Rows, *, remember: bool = True) -> Memory:
+    """Tensors that will never be passed again are not worth remembering."""
     names, tensors, boxes, _ = rows
     try:
         # Holding the storage, not the tensor, survives `parameter.data = other`.
@@ -80,7 +81,8 @@ def memory_of_rows(rows: Rows) -> Memory:
         suspects |= elsewhere & ~np.fromiter(map(attrgetter("is_cuda"), tensors), dtype=bool)
     if any(fault_of(tensors[row]) for row in np.flatnonzero(suspects).tolist()):
         refuse(names, tensors)
-    _recent.appendleft((names, boxes, looks, placement))
+    if remember:
+        _recent.appendleft((names, boxes, looks, placement))
     return Memory(placement, storages)
 
 
@@ -178,7 +180,7 @@ def _is_ordinary(kind: type) -> bool:
 
 def fault_of(tensor: Any) -> str | None:
     if not _is_ordinary(type(tensor)):
-        return f"is a {type(tensor).__name__}: pass a plain tensor, a DTensor of one, or Shards of them"
+        return f"is a {type(tensor).__name__}: pass a plain tensor, a DTensor of one, or Shards"
     if nn.parameter.is_lazy(tensor):
         return "is not initialised: run the lazy module once first"
     if tensor.layout != torch.strided or tensor.is_nested:

@@ -13,7 +13,7 @@ import numpy as np
 
 from weightwire.layout.blocks import aligned, batches
 from weightwire.layout.columns import Ints
-from weightwire.layout.plan import Selection
+from weightwire.layout.slices import Selection
 from weightwire.memory.base import Extents, Memory
 from weightwire.memory.buffers import Buffer, BufferPool
 from weightwire.memory.digests import SUM64, Digests, digest_runs

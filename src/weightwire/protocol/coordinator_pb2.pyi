@@ -21,21 +21,49 @@ class Name(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., variant: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json")
+    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json", "run", "shares")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
     NBYTES_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
     name: Name
     content: str
     stamp: int
     nbytes: int
     metadata_json: str
-    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ...) -> None: ...
+    run: str
+    shares: _containers.RepeatedCompositeFieldContainer[Share]
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ..., run: _Optional[str] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("manifest", "content")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    manifest: bytes
+    content: str
+    def __init__(self, manifest: _Optional[bytes] = ..., content: _Optional[str] = ...) -> None: ...
+
+class Rank(_message.Message):
+    __slots__ = ("number", "world_size", "run", "content", "catalog", "since")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    world_size: int
+    run: str
+    content: str
+    catalog: bytes
+    since: int
+    def __init__(self, number: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., content: _Optional[str] = ..., catalog: _Optional[bytes] = ..., since: _Optional[int] = ...) -> None: ...
 
 class Holder(_message.Message):
-    __slots__ = ("id", "name", "address", "machine", "network", "local_socket", "transports", "nbytes", "stamp", "place", "load", "manifest", "whole", "reading")
+    __slots__ = ("id", "name", "address", "machine", "network", "local_socket", "transports", "nbytes", "stamp", "place", "load", "manifest", "whole", "reading", "rank")
     class PlaceEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +85,7 @@ class Holder(_message.Message):
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     READING_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     address: str
@@ -71,7 +100,8 @@ class Holder(_message.Message):
     manifest: bytes
     whole: bool
     reading: Reading
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., network: _Optional[str] = ..., local_socket: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., nbytes: _Optional[int] = ..., stamp: _Optional[int] = ..., place: _Optional[_Mapping[str, str]] = ..., load: _Optional[float] = ..., manifest: _Optional[bytes] = ..., whole: bool = ..., reading: _Optional[_Union[Reading, _Mapping]] = ...) -> None: ...
+    rank: Rank
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., network: _Optional[str] = ..., local_socket: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., nbytes: _Optional[int] = ..., stamp: _Optional[int] = ..., place: _Optional[_Mapping[str, str]] = ..., load: _Optional[float] = ..., manifest: _Optional[bytes] = ..., whole: bool = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ...) -> None: ...
 
 class Reading(_message.Message):
     __slots__ = ("content", "key", "sources", "revision", "avoided", "verified_bytes", "selector", "levels")
@@ -109,34 +139,42 @@ class AnnounceRequest(_message.Message):
     def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ...) -> None: ...
 
 class AnnounceReply(_message.Message):
-    __slots__ = ("outcome", "record", "heartbeat_seconds")
+    __slots__ = ("outcome", "record", "heartbeat_seconds", "since")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OUTCOME_UNSPECIFIED: _ClassVar[AnnounceReply.Outcome]
         ACCEPTED: _ClassVar[AnnounceReply.Outcome]
         TAKEN: _ClassVar[AnnounceReply.Outcome]
         RETIRED: _ClassVar[AnnounceReply.Outcome]
+        INCOMPLETE: _ClassVar[AnnounceReply.Outcome]
+        RIVALLED: _ClassVar[AnnounceReply.Outcome]
     OUTCOME_UNSPECIFIED: AnnounceReply.Outcome
     ACCEPTED: AnnounceReply.Outcome
     TAKEN: AnnounceReply.Outcome
     RETIRED: AnnounceReply.Outcome
+    INCOMPLETE: AnnounceReply.Outcome
+    RIVALLED: AnnounceReply.Outcome
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
     outcome: AnnounceReply.Outcome
     record: Record
     heartbeat_seconds: float
-    def __init__(self, outcome: _Optional[_Union[AnnounceReply.Outcome, str]] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., heartbeat_seconds: _Optional[float] = ...) -> None: ...
+    since: int
+    def __init__(self, outcome: _Optional[_Union[AnnounceReply.Outcome, str]] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., heartbeat_seconds: _Optional[float] = ..., since: _Optional[int] = ...) -> None: ...
 
 class Claim(_message.Message):
-    __slots__ = ("name", "holder_id", "stamp")
+    __slots__ = ("name", "holder_id", "stamp", "rank")
     NAME_FIELD_NUMBER: _ClassVar[int]
     HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     name: Name
     holder_id: str
     stamp: int
-    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., holder_id: _Optional[str] = ..., stamp: _Optional[int] = ...) -> None: ...
+    rank: Rank
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., holder_id: _Optional[str] = ..., stamp: _Optional[int] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
     __slots__ = ("claims", "load")
@@ -171,16 +209,18 @@ class RetireRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Version(_message.Message):
-    __slots__ = ("record", "holders", "variants", "readers")
+    __slots__ = ("record", "holders", "variants", "readers", "missing_ranks")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     VARIANTS_FIELD_NUMBER: _ClassVar[int]
     READERS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_RANKS_FIELD_NUMBER: _ClassVar[int]
     record: Record
     holders: _containers.RepeatedCompositeFieldContainer[Holder]
     variants: _containers.RepeatedScalarFieldContainer[str]
     readers: _containers.RepeatedCompositeFieldContainer[Holder]
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., variants: _Optional[_Iterable[str]] = ..., readers: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ...) -> None: ...
+    missing_ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., variants: _Optional[_Iterable[str]] = ..., readers: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class FindRequest(_message.Message):
     __slots__ = ("name", "network", "seen_tag", "wait_seconds")
@@ -195,12 +235,14 @@ class FindRequest(_message.Message):
     def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., network: _Optional[str] = ..., seen_tag: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class FindReply(_message.Message):
-    __slots__ = ("version", "tag")
+    __slots__ = ("version", "tag", "incomplete")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
+    INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     version: Version
     tag: str
-    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tag: _Optional[str] = ...) -> None: ...
+    incomplete: _containers.RepeatedCompositeFieldContainer[Version]
+    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tag: _Optional[str] = ..., incomplete: _Optional[_Iterable[_Union[Version, _Mapping]]] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
     __slots__ = ("name", "reader", "wants_members")
@@ -253,6 +295,72 @@ class ListReply(_message.Message):
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     versions: _containers.RepeatedCompositeFieldContainer[Version]
     def __init__(self, versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ...) -> None: ...
+
+class Follower(_message.Message):
+    __slots__ = ("client_id", "name", "model", "revision", "held", "wanted", "waits_after", "finished")
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    WAITS_AFTER_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    client_id: str
+    name: str
+    model: str
+    revision: int
+    held: _containers.RepeatedCompositeFieldContainer[Held]
+    wanted: _containers.RepeatedCompositeFieldContainer[Name]
+    waits_after: int
+    finished: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, client_id: _Optional[str] = ..., name: _Optional[str] = ..., model: _Optional[str] = ..., revision: _Optional[int] = ..., held: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., wanted: _Optional[_Iterable[_Union[Name, _Mapping]]] = ..., waits_after: _Optional[int] = ..., finished: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Held(_message.Message):
+    __slots__ = ("variant", "stamp")
+    VARIANT_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    variant: str
+    stamp: int
+    def __init__(self, variant: _Optional[str] = ..., stamp: _Optional[int] = ...) -> None: ...
+
+class FollowRequest(_message.Message):
+    __slots__ = ("followers",)
+    FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
+    followers: _containers.RepeatedCompositeFieldContainer[Follower]
+    def __init__(self, followers: _Optional[_Iterable[_Union[Follower, _Mapping]]] = ...) -> None: ...
+
+class FollowReply(_message.Message):
+    __slots__ = ("heartbeat_seconds",)
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    heartbeat_seconds: float
+    def __init__(self, heartbeat_seconds: _Optional[float] = ...) -> None: ...
+
+class TallyRequest(_message.Message):
+    __slots__ = ("claim", "count", "client_id", "wait_seconds")
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    claim: Claim
+    count: int
+    client_id: str
+    wait_seconds: float
+    def __init__(self, claim: _Optional[_Union[Claim, _Mapping]] = ..., count: _Optional[int] = ..., client_id: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class TallyReply(_message.Message):
+    __slots__ = ("done", "retired", "finished", "awaited", "missing_ranks")
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    MISSING_RANKS_FIELD_NUMBER: _ClassVar[int]
+    done: bool
+    retired: bool
+    finished: int
+    awaited: _containers.RepeatedScalarFieldContainer[str]
+    missing_ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, done: bool = ..., retired: bool = ..., finished: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ..., missing_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Tombstone(_message.Message):
     __slots__ = ("stamp", "request_ids")

@@ -87,14 +87,24 @@ class DirectoryClient:
         reply: pb.FindReply = self._call("Find", request, patience, wait)
         return reply
 
-    def next(self, model: str, after: str, after_stamp: int, wait: float) -> pb.NextReply:
+    def next(
+        self, model: str, after: str, after_stamp: int, wait: float, patience: float
+    ) -> pb.NextReply:
         request = pb.NextRequest(model=model, after=after, after_stamp=after_stamp)
-        reply: pb.NextReply = self._call("Next", request, wait, wait)
+        reply: pb.NextReply = self._call("Next", request, patience, wait)
         return reply
 
     def list(self, model: str, patience: float) -> Sequence[pb.Version]:
         reply: pb.ListReply = self._call("List", pb.ListRequest(model=model), patience)
         return reply.versions
+
+    def follow(self, followers: Sequence[pb.Follower]) -> pb.FollowReply:
+        reply: pb.FollowReply = self._call("Follow", pb.FollowRequest(followers=followers), 0)
+        return reply
+
+    def tally(self, request: pb.TallyRequest, wait: float) -> pb.TallyReply:
+        reply: pb.TallyReply = self._call("Tally", request, wait, wait)
+        return reply
 
     def close(self) -> None:
         self._closed.set()

@@ -1,13 +1,15 @@
 """The limits on what a record holds. Clients check them too, for a quicker error."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 
 from weightwire.errors import InvalidInput
 from weightwire.protocol.coordinator_pb2 import Name
 
 MAX_NAME_BYTES = 4096  # A checkpoint's name is its path.
 MAX_METADATA_BYTES = 64 << 10
+MAX_RANKS = 16_384
 
 
 def check_text(what: str, text: object, *, may_be_empty: bool = False) -> str:
@@ -21,6 +23,18 @@ def check_text(what: str, text: object, *, may_be_empty: bool = False) -> str:
     if size > MAX_NAME_BYTES:
         raise InvalidInput(f"The {what} is {size:,} bytes long: the limit is {MAX_NAME_BYTES:,}")
     return text
+
+
+def check_count(what: str, number: object, least: int, most: int) -> int:
+    if (
+        isinstance(number, bool)
+        or not isinstance(number, Integral)
+        or not least <= int(number) <= most
+    ):
+        raise InvalidInput(
+            f"`{what}` must be an integer from {least:,} to {most:,}, not {repr(number)[:80]}"
+        )
+    return int(number)
 
 
 def checked_name(model: object, version: object, variant: object = "") -> Name:
@@ -39,6 +53,16 @@ def storage_content(version: str) -> str:
 def show(name: Name) -> str:
     variant = f" (variant {name.variant!r})" if name.variant else ""
     return f"version {name.version!r} of {name.model!r}{variant}"
+
+
+def show_ranks(ranks: Sequence[int]) -> str:
+    """Takes them in order."""
+    present = set(ranks)
+    firsts = (rank for rank in ranks if rank - 1 not in present)
+    lasts = (rank for rank in ranks if rank + 1 not in present)
+    runs = [f"{a}" if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
+    shown = ", ".join(runs[:16]) + (f" and others, {len(ranks):,} in all" if runs[16:] else "")
+    return f"rank{'' if len(ranks) == 1 else 's'} {shown}"
 
 
 def encode_metadata(metadata: object) -> str:

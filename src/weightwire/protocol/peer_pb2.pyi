@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("open", "manifest", "read", "digest", "verify", "done", "expect", "vouch")
+    __slots__ = ("open", "manifest", "read", "digest", "verify", "done", "expect", "vouch", "leave", "digest_kind")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,8 @@ class Request(_message.Message):
     DONE_FIELD_NUMBER: _ClassVar[int]
     EXPECT_FIELD_NUMBER: _ClassVar[int]
     VOUCH_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_KIND_FIELD_NUMBER: _ClassVar[int]
     open: Open
     manifest: bytes
     read: Selection
@@ -25,7 +27,9 @@ class Request(_message.Message):
     done: bool
     expect: Selection
     vouch: bool
-    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ..., expect: _Optional[_Union[Selection, _Mapping]] = ..., vouch: bool = ...) -> None: ...
+    leave: bool
+    digest_kind: str
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ..., expect: _Optional[_Union[Selection, _Mapping]] = ..., vouch: bool = ..., leave: bool = ..., digest_kind: _Optional[str] = ...) -> None: ...
 
 class Open(_message.Message):
     __slots__ = ("nonce", "proof", "holder_id", "content", "transport", "pull_id", "inquiry", "drain")
@@ -48,12 +52,14 @@ class Open(_message.Message):
     def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., holder_id: _Optional[str] = ..., content: _Optional[str] = ..., transport: _Optional[str] = ..., pull_id: _Optional[bytes] = ..., inquiry: _Optional[_Union[_coordinator_pb2.Name, _Mapping]] = ..., drain: bool = ...) -> None: ...
 
 class Selection(_message.Message):
-    __slots__ = ("block_ranges", "slices")
+    __slots__ = ("block_ranges", "slices", "slice_word")
     BLOCK_RANGES_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    SLICE_WORD_FIELD_NUMBER: _ClassVar[int]
     block_ranges: bytes
     slices: bytes
-    def __init__(self, block_ranges: _Optional[bytes] = ..., slices: _Optional[bytes] = ...) -> None: ...
+    slice_word: int
+    def __init__(self, block_ranges: _Optional[bytes] = ..., slices: _Optional[bytes] = ..., slice_word: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("refusal", "opened", "manifest", "data", "not_yet", "intact", "inventory", "draining", "ready")

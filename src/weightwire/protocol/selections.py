@@ -5,13 +5,15 @@ import numpy as np
 from weightwire.layout.blocks import BATCH_BLOCKS, BLOCK_BYTES
 from weightwire.layout.columns import spread
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.plan import Selection, Slices
+from weightwire.layout.slices import Selection, Slices
 from weightwire.protocol import peer_pb2
 
 
 def encode(selection: Selection) -> peer_pb2.Selection:
     if isinstance(selection, Slices):
-        return peer_pb2.Selection(slices=np.column_stack(selection).tobytes())
+        table = np.column_stack(selection)
+        word = np.min_scalar_type(table.max())  # For small tensors, the table is a real cost.
+        return peer_pb2.Selection(slices=table.astype(word).tobytes(), slice_word=word.itemsize)
     if isinstance(selection, slice):
         ranges = np.array([selection.start, selection.stop], dtype=np.int64)
     else:
@@ -24,7 +26,7 @@ def encode(selection: Selection) -> peer_pb2.Selection:
 def decode(message: peer_pb2.Selection, manifest: Manifest) -> Selection:
     """Raises `ValueError` unless it names from 1 to a batch of blocks or slices of `manifest`."""
     if message.slices:
-        return _decode_slices(message.slices, manifest)
+        return _decode_slices(message.slices, message.slice_word, manifest)
     ranges = np.frombuffer(message.block_ranges, dtype=np.int64).reshape(-1, 2)
     pairs = ranges.tolist()
     if not all(0 <= first < end <= len(manifest.blocks) for first, end in pairs):
@@ -36,14 +38,19 @@ def decode(message: peer_pb2.Selection, manifest: Manifest) -> Selection:
     return spread(ranges[:, 0], ranges[:, 1] - ranges[:, 0])
 
 
-def _decode_slices(data: bytes, manifest: Manifest) -> Slices:
-    table = np.frombuffer(data, dtype=np.int64).reshape(-1, 1 + 2 * manifest.width)
-    slices = Slices(table[:, 0], *np.hsplit(table[:, 1:], 2))
+def _decode_slices(data: bytes, word: int, manifest: Manifest) -> Slices:
+    if word not in (1, 2, 4, 8):
+        raise ValueError("its slices are in words of an unknown size")
+    table = np.frombuffer(data, f"<u{word}").astype(np.int64).reshape(-1, 3 + 2 * manifest.width)
+    offset, shape = np.hsplit(table[:, 1:-2], 2)
+    slices = Slices(table[:, 0], offset, shape, table[:, -2], table[:, -1])
     if len(table) > BATCH_BLOCKS or table.min() < 0 or slices.row.max() >= len(manifest):
         raise ValueError("it names too many slices, or shards that are not held")
     inside = (slices.shape > 0) & (slices.shape <= manifest.shape[slices.row] - slices.offset)
     if not inside.all() or not manifest.leads[slices.row].all():
         raise ValueError("a slice lies outside its shard")
-    if slices.lengths(manifest).max() > BLOCK_BYTES:
+    if not ((slices.length > 0) & (slices.length <= shape.prod(axis=1) - slices.start)).all():
+        raise ValueError("a slice lies outside its box")
+    if slices.nbytes(manifest).max() > BLOCK_BYTES:
         raise ValueError("a slice is larger than a block")
     return slices

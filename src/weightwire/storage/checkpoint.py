@@ -15,7 +15,7 @@ import xxhash
 
 from weightwire.errors import Unavailable
 from weightwire.layout.columns import Ints, dense_strides, ints
-from weightwire.layout.plan import Selection
+from weightwire.layout.slices import Selection
 from weightwire.memory import syscalls
 from weightwire.memory.base import Placement
 from weightwire.memory.host import array_at
@@ -59,7 +59,7 @@ class Checkpoint:
 
     def read(self, selection: Selection, into: Ints, parts: Iterable[slice]) -> None:
         """Fill the runs `into`, part by part. Raises `Unavailable` if a file changed or failed."""
-        regions, rows, _, runs, _ = self._placement.extents(selection)
+        regions, rows, starts, runs, _ = self._placement.extents(selection)
         files = np.searchsorted(self._bases, runs[:, 0], side="right") - 1
         positions = runs[:, 0] - self._bases[files]
         direct = regions.contiguous[rows]
@@ -77,10 +77,11 @@ class Checkpoint:
                     if direct[first]:
                         _read_runs(fd, int(positions[first]), into[first:end])
                     else:
-                        view = regions.view(rows[first])._replace(address=int(positions[first]))
-                        _read_strided(
-                            fd, view, array_at(int(into[first, 0]), view.shape, view.word)
-                        )
+                        address, length = into[first].tolist()
+                        for view, place in regions.parts(rows[first], int(starts[first]), length):
+                            target = array_at(address + place, view.shape, view.word)
+                            position = view.address - int(self._bases[open_file])
+                            _read_strided(fd, view._replace(address=position), target)
 
     @contextmanager
     def _unchanged(self, file: int) -> Iterator[int]:

@@ -59,7 +59,8 @@ class _History:
     @property
     def who(self) -> str:
         where = f" at {self.holder.address}" if self.holder.address else ""
-        return printable(self.holder.name + where)
+        rank = f" (rank {self.holder.rank.number})" if self.holder.HasField("rank") else ""
+        return printable(self.holder.name + rank + where)
 
 
 class Dialer:
@@ -179,6 +180,15 @@ class Dialer:
 
     def on_first_attempt(self) -> bool:
         return any(self._histories[holder_id].untried for holder_id in self._attempts)
+
+    def first_attempts(self) -> list[tuple[Holder, bool]]:
+        """Those under way, and whether each is late."""
+        now, histories = time.monotonic(), self._histories
+        return [
+            (histories[holder_id].holder, now >= attempt.hedge_at and not attempt.source.answered)
+            for holder_id, attempt in self._attempts.items()
+            if histories[holder_id].untried
+        ]
 
     def retriable(self) -> list[str]:
         return [i for i, history in self._histories.items() if history.retriable]

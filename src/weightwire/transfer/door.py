@@ -22,12 +22,23 @@ def serve_channel(channel: Channel, shop: Shop) -> None:
         except Refuse as refuse:
             channel.send(Reply(refusal=refuse.refusal))
     except LinkError as error:
-        log.debug("A reader left: %s", error)  # Also how every finished pull ends.
+        log.debug("A reader left: %s", error)
 
 
 def _answer(channel: Channel, shop: Shop) -> None:
-    nonce, token = secrets.token_bytes(greeting.NONCE_BYTES), shop.settings.token
+    nonce = secrets.token_bytes(greeting.NONCE_BYTES)
     channel.send_bytes(greeting.GREETING.pack(greeting.MAGIC, greeting.PROTOCOL_VERSION, nonce))
+    while _answer_one_pull(channel, shop, nonce) and shop.idle_places.acquire(blocking=False):
+        try:
+            if not channel.has_news(greeting.IDLE_SECONDS):
+                return
+        finally:
+            shop.idle_places.release()
+
+
+def _answer_one_pull(channel: Channel, shop: Shop, nonce: bytes) -> bool:
+    """Returns whether the reader may come back for another."""
+    token = shop.settings.token
     while True:
         request: Open = channel.receive(Request, greeting.MAX_OPEN_BYTES).open
         if not auth.matches(request.proof, auth.reader_proof(token, nonce, request.nonce)):
@@ -49,11 +60,13 @@ def _answer(channel: Channel, shop: Shop) -> None:
             _serve(channel, request, shop, offer, proof)
         finally:
             offer.leave(channel)
+        return True
+    return False
 
 
 def _admit(channel: Channel, request: Open, shop: Shop) -> Offer:
     offer = shop.offers.get(request.holder_id)
-    if offer and offer.record.content == request.content and offer.admit(channel, request):
+    if offer and offer.content == request.content and offer.admit(channel, request):
         return offer
     if offer and offer.spoiled:
         raise Refuse(Refusal.CHANGED, offer.spoiled)
@@ -66,7 +79,7 @@ def _serve(channel: Channel, request: Open, shop: Shop, offer: Offer, proof: byt
     opened = Opened(
         proof=proof,
         manifest_digest=offer.memory.manifest.digest,
-        catalog_digest=offer.catalog.digest,
+        catalog_digest=b"" if offer.catalog is None else offer.catalog.digest,
         digest_kind=offer.memory.placement.digest_kind,
         max_piece_bytes=shop.pool.slot_bytes,
         accepted=offer.relay is None or offer.relay.accepted.is_set(),
@@ -74,8 +87,9 @@ def _serve(channel: Channel, request: Open, shop: Shop, offer: Offer, proof: byt
     )
     channel.send(Reply(opened=opened))
     session = Session(channel, shop, offer, shop.transports[request.transport])
-    while True:
-        session.answer(channel.receive(Request, greeting.MAX_REQUEST_BYTES, shop.settings.timeout))
+    limit, patience = greeting.MAX_REQUEST_BYTES, shop.settings.timeout
+    while not (asked := channel.receive(Request, limit, patience)).leave:
+        session.answer(asked)
 
 
 def _own_address(channel: Channel) -> str:

@@ -1,20 +1,21 @@
-"""One destination being filled: which blocks are missing, and the digests of those that are not.
+"""One destination being filled, and the digests of the blocks that it has.
 
-A block counts only once it is checked, and is never written again after that.
+A parcel counts only once it is checked, and is never written again after that.
 """
 
-from collections.abc import Iterable
+import threading
+from contextlib import AbstractContextManager
 
 import numpy as np
 
-from weightwire.layout.catalog import Needs
-from weightwire.layout.columns import Ints
-from weightwire.layout.manifest import Manifest
-from weightwire.layout.plan import Plan, Slices, plan_for
+from weightwire.layout.columns import Ints, with_width
+from weightwire.layout.ledger import Ledger
+from weightwire.layout.plan import Piece
+from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import BufferPool
 from weightwire.memory.digests import Digests
-from weightwire.memory.window import digest_blocks, open_window
+from weightwire.memory.window import Window, digest_blocks, open_window
 from weightwire.transfer.source import Source
 
 
@@ -22,22 +23,21 @@ class Fill:
     def __init__(self, memory: Memory, pool: BufferPool) -> None:
         self.memory = memory
         self.dirty = False
-        self.digests_as_it_goes = False  # For a relay, whose readers wait for each digest.
+        self.keeps_digests = False  # For one that will serve. Its readers wait for each digest.
         self._blocks = memory.manifest.blocks
         self.digests: Digests = np.zeros(len(self._blocks), dtype=np.uint64)
         self.digested = np.zeros(len(self._blocks), dtype=bool)
         self._pool = pool
-        self._missing = np.zeros(len(self._blocks), dtype=bool)
-        self._plans: dict[Manifest, Plan] = {}
+        self._lock = threading.Lock()
 
-    def want(self, needs: Needs) -> None:
-        self.needs = needs
-        self._missing[needs.order] = True
+    def want(self, ledger: Ledger, first_row: int = 0) -> None:
+        """The memory has the ledger's wanted rows from `first_row` on, and perhaps not the last."""
+        self.ledger, self.needs = ledger, ledger.needs
+        self._rows = range(first_row, first_row + len(self.memory.manifest))
+        self._first_block = int(self.needs.wanted.blocks.first[first_row]) if first_row else 0
 
-    def missing(self) -> tuple[Ints, Ints]:
-        """The blocks to read, in order, and their lengths."""
-        blocks = self.needs.order[self._missing[self.needs.order]]
-        return blocks, self._blocks.length[blocks]
+    def missing(self) -> Ints:
+        return self.ledger.missing(self._rows)
 
     def mark_dirty(self) -> None:
         self.dirty = True
@@ -46,50 +46,32 @@ class Fill:
         """Count as done the blocks that still have these digests."""
         self.digests[:] = digest_blocks(self.memory, self.memory.placement.digest_kind, self._pool)
         self.digested[:] = self.digests == digests
-        self._missing &= ~self.digested
-
-    def leave_out(self, rows: Ints) -> None:
-        """These rows are filled some other way."""
-        self._missing[self._blocks.of(rows)] = False
-
-    def plan(self, held: Manifest) -> Plan:
-        if held not in self._plans:
-            self._plans[held] = plan_for(self.needs, held)
-        return self._plans[held]
-
-    def may_gain_from(self, held: Manifest | None) -> bool:
-        return held is None or bool((self._missing & self.plan(held).covered).any())
-
-    def is_covered_by(self, sources: Iterable[Source]) -> bool:
-        uncovered = self._missing.copy()
-        for source in sources:
-            uncovered &= ~self.plan(source.manifest).covered
-        return not uncovered.any()
+        self.ledger.skip(np.flatnonzero(self.digested))
 
     def max_piece_bytes(self, source: Source) -> int:
         return min(source.max_piece_bytes, self._pool.slot_bytes)
 
-    def fetch(self, source: Source, blocks: Ints) -> None:
-        """Several threads do this at once, each with blocks of its own."""
-        memory, kind = self.memory, self.memory.placement.digest_kind
-        arrived, fresh = [], source.digest_kind != kind
-        for piece in self.plan(source.manifest).pieces(blocks, self.max_piece_bytes(source)):
-            if not memory.placement.regions.plain:
+    def fetch(self, source: Source, parcels: Ints) -> int:
+        """Several threads do this at once, each with parcels of its own. Returns the bytes read."""
+        plan, nbytes, arrived = self.ledger.plan, 0, []
+        same_kind = source.digest_kind == self.memory.placement.digest_kind
+        for piece in plan.pieces(source.manifest, parcels, self.max_piece_bytes(source)):
+            if not self.memory.placement.regions.plain or piece.dtype is not None:
                 source.await_bytes(piece.held)  # With no buffer, which its own pull may need.
-            reach = source.reaches_devices
-            with open_window(memory, piece.wanted, self._pool, reach_devices=reach) as window:
+            with self._window(piece, source) as window:
                 digests = source.read(piece.held, window, self.mark_dirty)
-            if isinstance(piece.wanted, Slices):
-                fresh = True
-            else:
-                arrived.append((piece.wanted, digests))
-        if not fresh:
-            for wanted, digests in arrived:
-                self.digests[wanted] = digests
+                nbytes += int(window.runs[:, 1].sum())
+            if self.keeps_digests and same_kind and piece.dtype is None:
+                whole = plan.is_block[piece.parcels]
+                arrived.append((plan.first_block[piece.parcels[whole]], digests[whole]))
+        with self._lock:
+            complete = self.ledger.finish(parcels)
+        for blocks, digests in arrived:
+            self.digests[blocks] = digests
             self.digested[blocks] = True
-        elif self.digests_as_it_goes:
-            self._digest(blocks)
-        self._missing[blocks] = False
+        if self.keeps_digests and len(rest := complete[~self.digested[complete]]):
+            self._digest(rest)
+        return nbytes
 
     def copy_ties(self) -> None:
         for origin, row in self.needs.copies:
@@ -99,6 +81,24 @@ class Fill:
 
     def digest_the_rest(self) -> None:
         self._digest(np.flatnonzero(~self.digested))
+
+    def _window(self, piece: Piece, source: Source) -> AbstractContextManager[Window]:
+        selection = self._own(piece.wanted)
+        if piece.dtype is None:
+            reach = source.reaches_devices
+            return open_window(self.memory, selection, self._pool, reach_devices=reach)
+        from weightwire.memory.casting import open_cast_window
+
+        return open_cast_window(self.memory, selection, piece.dtype, self._pool)
+
+    def _own(self, wanted: Selection) -> Selection:
+        if isinstance(wanted, Slices):
+            width = self.memory.manifest.width
+            box = with_width(wanted.offset, width, 0), with_width(wanted.shape, width, 1)
+            return Slices(wanted.row - self._rows.start, *box, wanted.start, wanted.length)
+        if isinstance(wanted, slice):
+            return slice(wanted.start - self._first_block, wanted.stop - self._first_block)
+        return wanted - self._first_block
 
     def _digest(self, blocks: Ints) -> None:
         kind = self.memory.placement.digest_kind

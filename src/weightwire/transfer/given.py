@@ -1,23 +1,31 @@
 """The tensors that a caller passed to a verb."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightwire.errors import InvalidInput
 from weightwire.memory.base import Memory
+
+if TYPE_CHECKING:
+    from weightwire.memory.tensors import Rows
 
 
 class Given(NamedTuple):
     memory: Memory
     named: dict[str, Any]
+    rows: "Rows"
     is_module: bool
 
 
-def inspect(tensors: object, *, writable: bool) -> Given:
+def require_torch() -> None:
     if "torch" not in sys.modules:  # Whoever has tensors has imported it.
         raise InvalidInput("Expected an nn.Module or a mapping from names to torch tensors")
-    from weightwire.memory.modules import is_module, named_tensors
-    from weightwire.memory.tensors import memory_of
 
-    named = named_tensors(tensors, writable=writable)
-    return Given(memory_of(named), named, is_module(tensors))
+
+def inspect(tensors: object, *, writable: bool) -> Given:
+    require_torch()
+    from weightwire.memory.modules import is_module, named_tensors
+    from weightwire.memory.tensors import flatten, memory_of_rows
+
+    rows = flatten(named := named_tensors(tensors, writable=writable))
+    return Given(memory_of_rows(rows), named, rows, is_module(tensors))

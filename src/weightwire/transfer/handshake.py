@@ -43,14 +43,24 @@ def ask(
         not_yet(reply.not_yet)
 
 
-def shake_hands(
-    channel: Channel, token: str, opening: Open, kind: str, not_yet: Callable[[Progress], None]
-) -> Reply:
-    magic, version, theirs = greeting.GREETING.unpack(channel.receive_bytes(greeting.GREETING.size))
+def hear_greeting(channel: Channel) -> bytes:
+    """Returns the holder's nonce."""
+    magic, version, nonce = greeting.GREETING.unpack(channel.receive_bytes(greeting.GREETING.size))
     if magic != greeting.MAGIC:
         raise LinkError("what answers there is not a weightwire holder", lasting=True)
     if version != greeting.PROTOCOL_VERSION:
         raise LinkError(f"it speaks protocol {version}: upgrade weightwire here", lasting=True)
+    return bytes(nonce)
+
+
+def shake_hands(
+    channel: Channel,
+    theirs: bytes,
+    token: str,
+    opening: Open,
+    kind: str,
+    not_yet: Callable[[Progress], None],
+) -> Reply:
     request, ours = Request(open=opening), secrets.token_bytes(greeting.NONCE_BYTES)
     request.open.nonce, request.open.proof = ours, auth.reader_proof(token, theirs, ours)
     reply = ask(channel, request, kind, not_yet, _MAX_FIRST_REPLY_BYTES)
@@ -66,4 +76,4 @@ def run_errand(address: str, token: str, errand: Open, kind: str, seconds: float
         raise LinkError("it answered another question than was asked")
 
     with closing(dial_tcp(address, seconds)) as channel:
-        return shake_hands(channel, token, errand, kind, not_yet)
+        return shake_hands(channel, hear_greeting(channel), token, errand, kind, not_yet)

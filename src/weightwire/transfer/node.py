@@ -3,32 +3,39 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from cachetools import LRUCache
 
-from weightwire.errors import InvalidInput
+from weightwire.errors import InvalidInput, Unauthorized, Unavailable
 from weightwire.fabric.load import LoadSampler
 from weightwire.fabric.place import has_rdma, machine_id, network_id
 from weightwire.fabric.topology import find_place
-from weightwire.layout.manifest import Manifest
+from weightwire.layout.manifest import MAX_SHARDS, Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import BufferPool
 from weightwire.protocol.coordinator_pb2 import Holder, Record
 from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.protocol.names import show
 from weightwire.settings import Settings
 from weightwire.transfer import claims
+from weightwire.transfer.connections import Connections
+from weightwire.transfer.following import Following
 from weightwire.transfer.holder import HolderServer
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.peers import PeerDirectory
 from weightwire.transfer.presence import Presence
 from weightwire.transfer.relay import Relay
 from weightwire.transfer.session import WAIT_SECONDS, Shop
+from weightwire.transfer.staging import Staging
 from weightwire.transport import make_transports
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
+
+_MANIFEST_ROWS = 2 * MAX_SHARDS  # Counted in rows, as a reader of many ranks has one for each.
+_LEAST_ROWS = 1000
 
 
 class Node:
@@ -44,12 +51,18 @@ class Node:
         # Two halves, so that clients that read from each other cannot starve each other.
         self.pool = BufferPool(settings.buffer_bytes // 2, settings.timeout)
         self._serving_pool = BufferPool(settings.buffer_bytes // 2, WAIT_SECONDS)
+        self.connections = Connections()
+        self.staging = Staging(settings.staging_device)
+        coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
+        self.following = Following(coordinator, settings.name)
         self.closed = False
         self._lock = threading.Lock()
         self._place = find_place(settings)
         self._relays: dict[str, Relay] = {}
         self._serving: tuple[HolderServer, Presence] | None = None
-        self._manifests: LRUCache[bytes, Manifest] = LRUCache(16)
+        self._manifests: LRUCache[bytes, Manifest] = LRUCache(
+            _MANIFEST_ROWS, lambda manifest: max(len(manifest), _LEAST_ROWS)
+        )
         self._stamps: LRUCache[tuple[str, str], int] = LRUCache(4096)
 
     def require_open(self) -> None:
@@ -131,6 +144,30 @@ class Node:
             self._offers[offer.id] = offer
             claims.add(offer, self.release)
 
+    def list_pulled(self, offer: Offer, *, now: bool) -> None:
+        """For a complete copy, whose weights are right whatever the coordinator says."""
+        self.admit_readers(offer)
+        _, presence = self.listen()
+        presence.keep_listed(offer)
+        try:
+            if now and offer.admitting:
+                presence.announce_or_give_up(offer)
+        except (Unavailable, Unauthorized) as error:
+            log.warning("%s. Announcing %s later.", error, show(offer.record.name))
+
+    def release_soon(self, offer: Offer, then: Callable[[], None]) -> None:
+        """For memory of our own, whose readers the caller need not wait for."""
+
+        def release() -> None:
+            self.release([offer], self.settings.timeout)
+            then()
+
+        offer.admitting = False
+        if offer.pulls:
+            threading.Thread(target=release, name="weightwire-release", daemon=True).start()
+        else:
+            release()
+
     def release(self, offers: Sequence[Offer], timeout: float) -> None:
         offers = [offer for offer in offers if offer.id in self._offers]
         if not offers or (serving := self._serving) is None:
@@ -152,6 +189,7 @@ class Node:
             if serving is not None:
                 serving[1].stop()
                 serving[0].close()
+            self.following.stop()
 
     def close(self, timeout: float) -> None:
         with self._lock:
@@ -162,6 +200,8 @@ class Node:
             self.stop_serving(timeout)
         finally:
             self.directory.close()
+            self.connections.close()
+            self.staging.close()
             for transport in self.transports.values():
                 transport.close()
             self.pool.clear()
@@ -191,6 +231,7 @@ class Node:
                 self.transports[name].revoke()
             self._offers.pop(offer.id, None)
             claims.remove(offer)
+            self.following.drop(offer.record.name.model, offer.id)
 
     def _withdraw(self, offers: Sequence[Offer]) -> None:
         if (serving := self._serving) is not None:

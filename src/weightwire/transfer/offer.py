@@ -8,7 +8,7 @@ from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import Digests
-from weightwire.protocol.coordinator_pb2 import Claim, Holder, Record
+from weightwire.protocol.coordinator_pb2 import Claim, Holder, Rank, Record
 from weightwire.protocol.peer_pb2 import Mark, Open, Progress
 from weightwire.transfer.relay import Relay
 from weightwire.transport.channel import Channel
@@ -17,22 +17,31 @@ from weightwire.transport.channel import Channel
 @dataclass(eq=False)
 class Offer:
     record: Record
-    catalog: Manifest
+    catalog: Manifest | None  # A rank knows only its own part.
     memory: Memory
     digests: Digests  # Of the kind that the memory's placement names.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     relay: Relay | None = None  # For one that is, or was, filled by a pull.
+    rank: Rank | None = None  # For one of several publishers.
     whole: bool = True  # It has every tensor of the version.
     transports: tuple[str, ...] = ()
     listing: Holder | None = None  # Once it is complete.
     admitting: bool = True
+    lost_name: bool = False  # It was retired, or stands for other bytes now.
     spoiled: str = ""  # What was found to have happened to its bytes.
     _pulls: dict[Channel, Open] = field(default_factory=dict)
     _changed: threading.Condition = field(default_factory=threading.Condition)
 
     @property
     def claim(self) -> Claim:
-        return Claim(name=self.record.name, holder_id=self.id, stamp=self.record.stamp)
+        record = self.record
+        rank = None if record.stamp else self.rank
+        return Claim(name=record.name, holder_id=self.id, stamp=record.stamp, rank=rank)
+
+    @property
+    def content(self) -> str:
+        """What a reader must ask for."""
+        return self.record.content if self.rank is None else self.rank.content
 
     @property
     def pulls(self) -> int:
@@ -40,7 +49,7 @@ class Offer:
             return len({pull.pull_id for pull in self._pulls.values()})
 
     def listed_with(self, load: float | None) -> Holder:
-        holder = Holder(load=load)
+        holder = Holder(load=load, rank=self.rank)
         holder.MergeFrom(self.listing or Holder())
         return holder
 

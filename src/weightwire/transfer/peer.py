@@ -11,14 +11,15 @@ import numpy as np
 from weightwire.errors import InvalidInput
 from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.plan import Selection
+from weightwire.layout.slices import Selection, count_of
 from weightwire.memory.digests import KINDS, SUM64, Digests
 from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window
 from weightwire.protocol import selections
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, Open, Opened, Progress, Reply, Request
-from weightwire.transfer.handshake import ask, shake_hands
+from weightwire.transfer.connections import Connection
+from weightwire.transfer.handshake import Refused, ask, hear_greeting, shake_hands
 from weightwire.transfer.node import Node
 from weightwire.transfer.source import NotYet, Stuck
 from weightwire.transport.base import Transport, Unreadable
@@ -26,7 +27,10 @@ from weightwire.transport.channel import Channel, LinkError
 
 
 class PeerSource:
-    """Opens one channel at first, and another whenever a read finds all of them busy."""
+    """Opens one channel at first, and another whenever a read finds all of them busy.
+
+    Channels come from the client's idle connections where there are any, and go back there.
+    """
 
     def __init__(
         self, node: Node, holder: Holder, transport: Transport, content: str, timeout: float
@@ -42,13 +46,15 @@ class PeerSource:
         self._patience = min(node.settings.stall_timeout, timeout)
         self._request = Open(
             holder_id=holder.id,
-            content=content,
+            content=holder.rank.content or content,
             transport=transport.name,
             pull_id=secrets.token_bytes(16),
         )
         self._lock = threading.Lock()
         self._aborted = False
-        self._channels: list[Channel] = []
+        self._way = transport.name, holder.address, holder.local_socket
+        self._channels: set[Channel] = set()
+        self._connections: dict[Channel, Connection] = {}
         self._idle: list[Channel] = []
         self._moved_at = time.monotonic()
 
@@ -61,9 +67,9 @@ class PeerSource:
         # xxh3 needs the bytes in host memory, so for a device they pass through a buffer anyway.
         self.reaches_devices = self._transport.reaches_devices and self.digest_kind == SUM64
         self.manifest = self._manifest(channel, opened.manifest_digest)
-        self.catalog = self._manifest(channel, opened.catalog_digest)
         self.progress = opened.progress
-        on_catalog(self.catalog)  # Now, so that we plan while a relay is still planning too.
+        if opened.catalog_digest:  # Now, so that we plan while a relay is still planning too.
+            on_catalog(self._manifest(channel, opened.catalog_digest))
         if not opened.accepted:
             ask(channel, Request(vouch=True), "ready", self._require_movement)
         self._idle.append(channel)
@@ -80,9 +86,7 @@ class PeerSource:
             data = ask(channel, Request(read=wanted), "data", self._give_way).data
             self._moved_at, self.progress = time.monotonic(), data.progress
             self.latency = min(self.latency, self._moved_at - asked_at - data.waited_seconds)
-            expected = _digests_in(data)
-            if len(expected) != len(window.runs):
-                raise LinkError("it sent the wrong number of digests", lasting=True)
+            expected = _digests_in(data, selection)
             writing()
             landing = Landing(window, self.digest_kind)
             try:
@@ -102,27 +106,38 @@ class PeerSource:
                 )
         return expected
 
-    def digests(self, selection: Selection) -> Digests:
+    def digests(self, selection: Selection, kind: str) -> Digests:
         with self._channel() as channel:
-            request = Request(digest=selections.encode(selection))
-            return _digests_in(self._ask(channel, request, "data").data)
+            request = Request(digest=selections.encode(selection), digest_kind=kind)
+            return _digests_in(self._ask(channel, request, "data").data, selection)
 
     def abort(self) -> None:
         with self._lock:
             self._aborted = True
-            for channel in self._channels:
+            for channel in self._channels.difference(self._idle):
                 channel.abort()
 
     def close(self) -> None:
         self.abort()
-        for channel in self._channels:
+        with self._lock:
+            channels, self._channels, self._idle = self._channels, set(), []
+        for channel in channels:
+            try:
+                if not channel.aborted:
+                    channel.send(Request(leave=True))
+                    self._node.connections.keep(self._way, self._connections[channel])
+                    continue
+            except LinkError:
+                pass  # It has gone, and so needs no farewell.
             channel.close()
 
     @contextmanager
     def _channel(self) -> Iterator[Channel]:
-        try:
-            channel = self._idle.pop()
-        except IndexError:
+        with self._lock:
+            if self._aborted:
+                raise LinkError("it was given up")
+            channel = self._idle.pop() if self._idle else None
+        if channel is None:
             channel, _ = self._dial(min(self._node.settings.dial_timeout, self._patience))
         try:
             yield channel
@@ -132,19 +147,36 @@ class PeerSource:
         self._idle.append(channel)  # Not after a failure, which may leave it in mid-message.
 
     def _dial(self, seconds: float) -> tuple[Channel, Opened]:
+        if (kept := self._node.connections.take(self._way)) is not None:
+            self._own(kept.channel).set_patience(seconds / 4)
+            try:
+                return self._open_over(kept)
+            except LinkError as error:
+                if self._aborted or isinstance(error, Refused | Stuck):
+                    raise
+                # It has restarted, or something on the way has forgotten the connection.
+                self._node.connections.forget(self._way)
+        began = time.monotonic()
+        channel = self._own(self._transport.dial(self._holder, seconds))
+        # Before any bytes queue on the link, this is the truest round trip that there will be.
+        latency = time.monotonic() - began
+        return self._open_over(Connection(channel, hear_greeting(channel), latency))
+
+    def _own(self, channel: Channel) -> Channel:
+        with self._lock:
+            self._channels.add(channel)
+            if self._aborted:
+                channel.abort()
+        return channel
+
+    def _open_over(self, connection: Connection) -> tuple[Channel, Opened]:
         def not_yet(progress: Progress) -> None:
             self.answered = True
             self._require_movement(progress)
 
-        began = time.monotonic()
-        channel = self._transport.dial(self._holder, seconds)
-        # Before any bytes queue on the link, this is the truest round trip that there will be.
-        self.latency = min(self.latency, time.monotonic() - began)
-        with self._lock:
-            self._channels.append(channel)
-            if self._aborted:
-                channel.abort()
-        reply = shake_hands(channel, self._node.settings.token, self._request, "opened", not_yet)
+        channel, nonce, latency = self._connections[connection.channel] = connection
+        self.latency, token = min(self.latency, latency), self._node.settings.token
+        reply = shake_hands(channel, nonce, token, self._request, "opened", not_yet)
         self.answered = True
         channel.set_patience(self._patience)
         return channel, reply.opened
@@ -183,7 +215,7 @@ class PeerSource:
             raise Stuck(f"it answered, but had nothing to send for {self._patience:.3g} s")
 
 
-def _digests_in(data: Data) -> Digests:
-    if len(data.digests) % 8:
-        raise LinkError("it sent digests that cannot be read", lasting=True)
+def _digests_in(data: Data, selection: Selection) -> Digests:
+    if len(data.digests) != 8 * count_of(selection):
+        raise LinkError("it sent the wrong number of digests", lasting=True)
     return np.frombuffer(data.digests, dtype=np.uint64)

@@ -55,6 +55,8 @@ class PeerDirectory:
         self, record: pb.Record, holder: pb.Holder | None, patience: float | None
     ) -> pb.AnnounceReply:
         """Only this client's own holdings can conflict. Between clients, the newer record wins."""
+        if holder is not None and holder.HasField("rank"):
+            _refuse("world_size")
         for offer in list(self._offers.values()):
             held = offer.record
             if offer.admitting and held.name == record.name and held.stamp > record.stamp:
@@ -74,11 +76,16 @@ class PeerDirectory:
     def retire(self, model: str, version: str, patience: float) -> NoReturn:
         _refuse("retire")
 
-    def next(self, model: str, after: str, after_stamp: int, wait: float) -> NoReturn:
+    def next(
+        self, model: str, after: str, after_stamp: int, wait: float, patience: float
+    ) -> NoReturn:
         _refuse("wait")
 
     def list(self, model: str, patience: float) -> NoReturn:
         _refuse("versions")
+
+    def tally(self, request: pb.TallyRequest, wait: float) -> NoReturn:
+        _refuse("wait_for_readers")
 
     def close(self) -> None:
         self._closed = True

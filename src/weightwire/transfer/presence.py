@@ -15,6 +15,8 @@ from weightwire.transfer.peers import PeerDirectory
 
 log = logging.getLogger(__name__)
 
+LISTED = (AnnounceReply.ACCEPTED, AnnounceReply.INCOMPLETE)
+
 _RETRY_SECONDS = 1.0
 
 
@@ -33,19 +35,23 @@ class Presence:
     def announce(self, offer: Offer, patience: float | None) -> AnnounceReply:
         reply = self._directory.announce(offer.record, offer.listed_with(self.load), patience)
         self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
+        if offer.rank is not None:
+            offer.rank.since = reply.since
         if reply.outcome == AnnounceReply.ACCEPTED:
             offer.record = reply.record
+        if reply.outcome in LISTED:
             self.keep_listed(offer)
         return reply
 
     def announce_or_give_up(self, offer: Offer) -> None:
         """For an offer whose bytes are right whatever has become of its name since."""
         outcome = self.announce(offer, None).outcome
-        if outcome != AnnounceReply.ACCEPTED:
+        if outcome not in LISTED:
             fate = "retired" if outcome == AnnounceReply.RETIRED else "published with other bytes"
             log.info("No longer serving %s, which was %s.", show(offer.record.name), fate)
             offer.admitting = False
             self._listed.discard(offer)
+            offer.lost_name = True
 
     def keep_listed(self, offer: Offer) -> None:
         """Leave it to the heartbeats, which also announce an offer that never was."""

@@ -1,66 +1,189 @@
-"""Publishing: digest the caller's tensors where they lie, serve them, and announce them."""
+"""Publishing: digest the caller's tensors or a snapshot of them, serve them, and announce them."""
 
-import logging
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightwire.errors import Conflict, InvalidInput
-from weightwire.layout.catalog import catalog_of
+from weightwire.layout.survey import catalog_of
+from weightwire.memory.base import Memory
 from weightwire.memory.digests import KINDS, Digests
 from weightwire.memory.window import digest_blocks
-from weightwire.protocol.coordinator_pb2 import AnnounceReply, Name, Record
-from weightwire.protocol.names import show
-from weightwire.telemetry import Stopwatch
-from weightwire.transfer.given import inspect
+from weightwire.protocol.coordinator_pb2 import AnnounceReply, Name, Rank, Record
+from weightwire.protocol.names import MAX_RANKS, check_count, check_text, show
+from weightwire.telemetry import Operation
+from weightwire.transfer.given import inspect, require_torch
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
-from weightwire.transfer.results import Report
+from weightwire.transfer.presence import LISTED
+from weightwire.transfer.results import Report, facts_of
+from weightwire.transfer.staging import Loan
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from weightwire.memory.tensors import Rows
 
 
-def publish(node: Node, name: Name, tensors: object, metadata_json: str) -> Holding:
-    clock = Stopwatch("planning")
-    memory, named, _ = inspect(tensors, writable=False)
-    if not named:
-        raise InvalidInput(f"There are no tensors to publish as {show(name)}")
-    catalog = catalog_of(memory.manifest)
+class Place(NamedTuple):
+    """A publisher's place in its job, as far as the caller gave it."""
+
+    rank: int | None
+    world_size: int | None
+    run: str | None
+
+    @classmethod
+    def checked(cls, rank: object, world_size: object, run: object) -> "Place":
+        return cls(
+            None if rank is None else check_count("rank", rank, 0, MAX_RANKS - 1),
+            None if world_size is None else check_count("world_size", world_size, 1, MAX_RANKS),
+            None if run is None else check_text("run", run),
+        )
+
+
+def publish(
+    node: Node,
+    record: Record,
+    tensors: object,
+    place: Place,
+    clock: Operation,
+    *,
+    copy: bool,
+    dtype: object,
+) -> Holding:
+    require_torch()
+    loan, one_by_one = None, _comes_one_by_one(tensors)
     _, presence = node.listen()
+    with ExitStack() as on_failure:
+        if copy or dtype is not None or one_by_one:
+            from weightwire.memory.conversions import parse_conversions
 
-    def content(kind: str, digests: Digests) -> str:
-        return f"{kind}:{memory.manifest.content_digest(digests)}"
+            conversions, loan = (
+                parse_conversions(dtype),
+                node.staging.borrow(record.name, "publish"),
+            )
+            on_failure.callback(loan.give_back)
+        if loan is not None and isinstance(tensors, Iterable) and one_by_one:
+            clock.switch("staging")
+            memory, rows = loan.slot.collect(tensors, conversions), loan.slot.rows
+            clock.switch("planning")
+        else:
+            memory, named, rows, _ = inspect(tensors, writable=False)
+        rank = _rank_of(place, rows)
+        if rank is None and not rows.names:
+            raise InvalidInput(f"There are no tensors to publish as {show(record.name)}")
+        if loan is not None and not one_by_one:
+            with clock.during("staging"):
+                memory = loan.slot.mirror(rows, memory.manifest, conversions)
+                loan.slot.copy_from(rows, memory)
 
+        offer = _offer(node, record, memory, rank, clock)
+        on_failure.callback(node.release, [offer], 0)
+        node.admit_readers(offer)
+        reply = presence.announce(offer, node.settings.timeout)
+        if reply.outcome == AnnounceReply.TAKEN and _rename(node, offer, reply.record):
+            reply = presence.announce(offer, node.settings.timeout)
+        if reply.outcome not in LISTED:
+            raise _conflict(offer, reply)
+        on_failure.pop_all()
+
+    if offer.record.stamp:
+        node.remember_stamp(offer.record)
+    stages = clock.stop()
+    report = Report(memory.manifest.nbytes, 0, sum(stages.values()), stages)
+    clock.facts |= facts_of(report) | ({} if rank is None else {"rank": rank.number})
+    held = named.copy if loan is None else partial(_hand_out, loan, record.name)
+    return Holding(node, offer.record, offer, held, report, snapshot=loan)
+
+
+def _comes_one_by_one(tensors: object) -> bool:
+    from torch import Tensor, nn
+
+    others = (Mapping, nn.Module, Tensor, str, bytes, os.PathLike)
+    return isinstance(tensors, Iterable) and not isinstance(tensors, others)
+
+
+def _rank_of(place: Place, rows: "Rows") -> Rank | None:
+    """`None` for a publisher that is alone."""
+    from weightwire.memory.jobs import place_in_job, run_of_job
+
+    (rank, world_size, run), (own_rank, job_size) = place, place_in_job()
+    if rows.distributed:
+        rank = own_rank if rank is None else rank
+        world_size = job_size if world_size is None else world_size
+    elif rank is None and rows.boxes and job_size > 1 and world_size != 1:
+        raise InvalidInput(
+            f"These Shards come from a job of {job_size} ranks: pass `rank`, `world_size` and "
+            "`run`, or `rank=0` if this process has the whole version"
+        )
+    if (rank or 0) >= (world_size or 1):
+        raise InvalidInput(f"rank={rank} needs a `world_size` above that, not {world_size or 1}")
+    if (world_size or 1) == 1:
+        return None
+    if rank is None or (run is None and not rows.distributed):
+        raise InvalidInput(
+            f"world_size={world_size} needs `rank`, and a `run` that all ranks share and that is "
+            "new each time that the job starts"
+        )
+    number = check_count("world_size", world_size, 1, MAX_RANKS)
+    return Rank(number=rank, world_size=number, run=run or run_of_job())
+
+
+def _offer(
+    node: Node, record: Record, memory: Memory, rank: Rank | None, clock: Operation
+) -> Offer:
+    catalog = catalog_of(memory.manifest, alone=rank is None)
     clock.switch("digests")
     memory.wait_for_devices()
     kind = memory.placement.digest_kind
     digests = digest_blocks(memory, kind, node.pool)
-    record = Record(
-        name=name,
-        content=content(kind, digests),
-        nbytes=catalog.nbytes,
-        metadata_json=metadata_json,
+    record.content, record.nbytes = _content(memory, kind, digests), catalog.nbytes
+    clock.switch("publication")
+    if rank is None:
+        return Offer(record, catalog, memory, digests)
+    rank.content, rank.catalog = record.content, catalog.digest
+    return Offer(record, None, memory, digests, rank=rank, whole=False)
+
+
+def _content(memory: Memory, kind: str, digests: Digests) -> str:
+    return f"{kind}:{memory.manifest.content_digest(digests)}"
+
+
+def _rename(node: Node, offer: Offer, theirs: Record) -> bool:
+    """The same bytes have another id on a host than on a device. Says whether it took that kind."""
+    memory, rank, content = offer.memory, offer.rank, theirs.content
+    if rank is not None:
+        content = (
+            theirs.shares[rank.number].content if len(theirs.shares) == rank.world_size else ""
+        )
+    kind = content.partition(":")[0]
+    if kind == memory.placement.digest_kind or kind not in KINDS:
+        return False
+    offer.record.content = _content(memory, kind, digest_blocks(memory, kind, node.pool))
+    if rank is not None:
+        rank.content = offer.record.content
+    return True
+
+
+def _conflict(offer: Offer, reply: AnnounceReply) -> Conflict:
+    name, rank = show(offer.record.name), offer.rank
+    if reply.outcome == AnnounceReply.RETIRED:
+        return Conflict(f"While it was being published, {name} was retired: publish it again")
+    if rank is not None and reply.outcome == AnnounceReply.RIVALLED:
+        return Conflict(
+            f"Run {rank.run!r} of {name} already has another rank {rank.number}, or a world size "
+            f"other than {rank.world_size}: give each process its own `rank`, and a restarted job "
+            "a new `run`"
+        )
+    return Conflict(
+        f"Other bytes are already held as {name}: publish under a new version, or retire this one "
+        "first"
     )
 
-    clock.switch("publication")
-    offer = Offer(record, catalog, memory, digests)
-    node.admit_readers(offer)
-    listed = False
-    try:
-        reply = presence.announce(offer, node.settings.timeout)
-        their_kind = reply.record.content.partition(":")[0]
-        if reply.outcome == AnnounceReply.TAKEN and their_kind != kind and their_kind in KINDS:
-            # The same bytes have another id on a host than on a device.
-            record.content = content(their_kind, digest_blocks(memory, their_kind, node.pool))
-            reply = presence.announce(offer, node.settings.timeout)
-        if not (listed := reply.outcome == AnnounceReply.ACCEPTED):
-            raise Conflict(
-                f"Other bytes are already held as {show(name)}: publish under a new version, "
-                "or retire this one first"
-            )
-    finally:
-        if not listed:
-            node.release([offer], 0)
-    node.remember_stamp(offer.record)
-    stages = clock.read()
-    report = Report(memory.manifest.nbytes, 0, sum(stages.values()), stages)
-    log.info("Published %s: %s", show(name), report)
-    return Holding(node, name, offer, lambda: named, report)
+
+def _hand_out(loan: Loan, name: Name) -> dict[str, Any]:
+    """Tensors that the caller has seen are never reused for another version."""
+    if (slot := loan.keep()) is None:
+        raise InvalidInput(f"The snapshot of {show(name)} is gone: read `tensors` before release()")
+    return slot.named()

@@ -1,13 +1,15 @@
 """What the verbs tell their caller."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from weightwire.errors import TransferFailed, WeightwireError, first_few
 from weightwire.layout.manifest import Manifest
-from weightwire.protocol.coordinator_pb2 import Version
-from weightwire.telemetry import format_bytes, printable
+from weightwire.protocol.coordinator_pb2 import Name, Version
+from weightwire.telemetry import Operation, Stage, format_bytes, printable
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Report:
     """The bytes of tensors that arrived from sources."""
     seconds: float
     stages: Mapping[str, float]
-    """Seconds by stage. They add up to `seconds`."""
+    """Seconds by stage, with the same keys for every verb. They add up to `seconds`."""
     sources: tuple[SourceReport, ...] = ()
     fallbacks: tuple[str, ...] = ()
     """Each better source or transport that was passed over, and why."""
@@ -63,12 +65,35 @@ class VersionInfo:
         )
 
 
+def operation(verb: str, first: Stage, name: Name) -> Operation:
+    variant = {"variant": name.variant} if name.variant else {}
+    return Operation(verb, first, model=name.model, version=name.version, **variant)
+
+
+def facts_of(report: Report) -> dict[str, Any]:
+    """For the operation's log line and span."""
+    lists = {"sources": list(map(str, report.sources)), "fallbacks": list(report.fallbacks)}
+    texts = {key: first_few(items, separator="; ") for key, items in lists.items() if items}
+    return {"nbytes": report.nbytes, "wire_bytes": report.wire_bytes, **texts}
+
+
+@contextmanager
+def failing_loudly(is_dirty: Callable[[], bool]) -> Iterator[None]:
+    """Around writes to the caller's tensors: every failure then says what became of them."""
+    try:
+        yield
+    except (WeightwireError, OSError, MemoryError, RuntimeError) as error:  # CUDA raises the last.
+        state = "is partly written: pull again before using it" if is_dirty() else "is unchanged"
+        cause = None if isinstance(error, WeightwireError) else error
+        raise TransferFailed(f"{error}. The destination {state}", is_dirty()) from cause
+
+
 def version_info(version: Version, catalog: Manifest | None = None) -> VersionInfo:
     record = version.record
     return VersionInfo(
         model=record.name.model,
         version=record.name.version,
-        complete=True,  # A record is made only when its version completes.
+        complete=not version.missing_ranks,
         holders=len(version.holders),
         nbytes=record.nbytes if catalog is None else catalog.nbytes,
         variants=tuple(version.variants),

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 
-from weightwire.errors import NotFound, Unavailable, WeightwireError
+from weightwire.errors import NotFound, Unavailable, WeightwireError, first_few
 from weightwire.fabric.place import network_id
 from weightwire.fabric.schedule import SMALL_BYTES
 from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
@@ -17,6 +17,7 @@ from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import show, storage_content
 from weightwire.storage.base import Origin
 from weightwire.transfer.node import Node
+from weightwire.transfer.ranks import ranks_awaited
 from weightwire.transfer.relay import Relay
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Roster:
         self.reached = True
         self.notes: list[str] = []
         self.newer: pb.Version | None = None  # The name has been published again.
+        self.incomplete: list[pb.Version] = []  # Runs that are publishing it again.
         self.me = node.listing(relay.id)
         self.me.reading.selector = node.settings.selector
         self.me.reading.levels[:] = node.settings.topology_levels
@@ -57,6 +59,12 @@ class Roster:
             self._tag = reply.tag
             if reply.HasField("version"):
                 return self.pin(reply.version)
+            if time.monotonic() >= deadline and reply.incomplete:
+                runs = first_few(list(map(ranks_awaited, reply.incomplete)), separator="; ")
+                raise Unavailable(
+                    f"After {timeout:g} s, {show(self._name)} is not complete ({runs}): have "
+                    "every rank publish it with the same `run`, and hold it until all have"
+                )
             if time.monotonic() >= deadline:
                 how = "of `peers`" if self._node.settings.peers else "with `weightwire status`"
                 raise NotFound(
@@ -135,6 +143,7 @@ class Roster:
         listed = reply.version.record
         with self._lock:
             self._tag, known = reply.tag, self.swarm.members
+            self.incomplete = list(reply.incomplete)
             if listed.content == self.record.content:
                 complete = {holder.id for holder in known.values() if is_complete(holder)}
                 if news := any(holder.id not in complete for holder in reply.version.holders):

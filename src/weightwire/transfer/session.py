@@ -5,17 +5,18 @@ This runs beside a trainer or an engine that keeps the GIL busy, where each rele
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.columns import Ints
-from weightwire.layout.plan import Selection, Slices
+from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
-from weightwire.memory.digests import SUM64, Digests
+from weightwire.memory.digests import KINDS, SUM64, Digests
 from weightwire.memory.window import Window, digest_blocks, open_window
 from weightwire.protocol import greeting, selections
 from weightwire.protocol.names import show
@@ -29,6 +30,7 @@ from weightwire.transport.channel import Channel, LinkError
 log = logging.getLogger(__name__)
 
 WAIT_SECONDS = 0.1  # After this a reader hears "not yet", and so knows that we are alive.
+_MAX_IDLE_CONNECTIONS = 256  # Each has a thread.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Shop:
     pool: BufferPool
     withdraw: Callable[[Sequence[Offer]], None]
     load: Callable[[], float | None]
+    idle_places: threading.Semaphore = field(
+        default_factory=lambda: threading.Semaphore(_MAX_IDLE_CONNECTIONS)
+    )
 
 
 class Refuse(Exception):
@@ -66,10 +71,12 @@ class Session:
                 self._vouch()
             elif kind in ("read", "digest", "verify", "expect"):
                 selection = selections.decode(getattr(request, kind), self.offer.memory.manifest)
-                if self._is_verified(selection):
-                    getattr(self, f"_{kind}")(selection)
-                else:
+                if not self._is_verified(selection):
                     self.channel.send(Reply(not_yet=self.offer.progress()))
+                elif kind == "digest":
+                    self._digest(selection, request.digest_kind)
+                else:
+                    getattr(self, f"_{kind}")(selection)
             else:
                 raise ValueError("it is of a kind that this holder does not know")
         except NoFreeBuffer:
@@ -93,7 +100,7 @@ class Session:
 
     def _send_manifest(self, digest: bytes) -> None:
         for manifest in (self.offer.memory.manifest, self.offer.catalog):
-            if manifest.digest == digest:
+            if manifest is not None and manifest.digest == digest:
                 return self.channel.send(Reply(manifest=manifest.encoded))
         raise ValueError("it names an unknown manifest")
 
@@ -130,12 +137,15 @@ class Session:
     def _expect(self, selection: Selection) -> None:
         self.channel.send(Reply(ready=True))
 
-    def _digest(self, selection: Selection) -> None:
-        if isinstance(selection, Slices):
+    def _digest(self, selection: Selection, kind: str) -> None:
+        if kind not in KINDS:
+            raise ValueError("it names an unknown kind of digest")
+        if isinstance(selection, Slices) or kind != self.offer.memory.placement.digest_kind:
             self._require_allocated(selection)
             with open_window(self.offer.memory, selection, self.shop.pool) as window:
                 window.gather()
-                digests = self._digests(selection, window)
+                digests = window.digests(kind)
+            self._require_unchanged(selection)
         else:
             digests = self.offer.digests[selection]
         self.channel.send(Reply(data=Data(digests=digests.tobytes())))

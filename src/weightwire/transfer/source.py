@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.plan import Selection
+from weightwire.layout.slices import Selection
 from weightwire.memory.digests import Digests
 from weightwire.memory.window import Window
 from weightwire.protocol.peer_pb2 import Progress
@@ -27,7 +27,6 @@ class Source(Protocol):
     address: str
     transport: str
     manifest: Manifest
-    catalog: Manifest
     digest_kind: str
     lanes: int
     max_piece_bytes: int
@@ -41,8 +40,8 @@ class Source(Protocol):
     def await_bytes(self, selection: Selection) -> None:
         """Wait briefly for what `read` would wait for. Raises `NotYet` as it does."""
 
-    def digests(self, selection: Selection) -> Digests:
-        """What `read` would return."""
+    def digests(self, selection: Selection, kind: str) -> Digests:
+        """What `read` would return, if its digests were of this kind."""
 
     def abort(self) -> None:
         """Make the reads under way fail soon."""

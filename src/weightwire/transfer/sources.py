@@ -8,24 +8,28 @@ while the pull lacks sources, or they have nothing to send. Only bytes that arri
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
 from weightwire.errors import Unauthorized, Unavailable, WeightwireError
 from weightwire.fabric.partial import worth_dialling
-from weightwire.fabric.swarm import FEEDS, may_read
+from weightwire.fabric.swarm import FEEDS, may_read, suffices
+from weightwire.layout.ledger import Ledger
 from weightwire.layout.manifest import Manifest
+from weightwire.layout.plan import Plan
 from weightwire.memory.digests import SUM64
-from weightwire.protocol.coordinator_pb2 import Holder, Name, Record
+from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record
 from weightwire.protocol.directory_client import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show
 from weightwire.storage.base import Origin
 from weightwire.telemetry import Stage, Stopwatch
 from weightwire.transfer.dialer import Dialer
 from weightwire.transfer.feeds import Feeds
-from weightwire.transfer.fill import Fill
 from weightwire.transfer.node import Node
+from weightwire.transfer.ranks import catalog_of_ranks, ranks_awaited, ranks_gone, require_agreement
 from weightwire.transfer.relay import Relay
+from weightwire.transfer.results import Report, SourceReport
 from weightwire.transfer.roster import Roster
 from weightwire.transfer.source import Source, Stuck
 from weightwire.transfer.stored import LastResort
@@ -47,13 +51,14 @@ class Sources:
     def __init__(
         self, node: Node, name: Name, origin: Origin | None, timeout: float, clock: Stopwatch
     ) -> None:
+        self.received: Counter[tuple[str, str, str]] = Counter()  # By (address, transport, name).
         self.began_writing = False
         self.reads_from_relay = False
         self.relay = Relay()
         self._woken = threading.Event()
         self.wake = self._woken.set
         self.roster = Roster(node, name, self.relay, self.wake)
-        self._node, self._name, self._origin, self._clock = node, name, origin, clock
+        self._node, self._name, self._origin, self.clock = node, name, origin, clock
         self._timeout = timeout
         self._allowance = timeout or MIN_ATTEMPT_SECONDS  # Even 0 gets one real attempt.
         self._spent = 0.0
@@ -61,7 +66,7 @@ class Sources:
         self._feeds = Feeds(self.roster, self._dialer, self.relay, self.wake)
         self._storage = LastResort(origin, timeout)
         self._digest_kind = ""
-        self._wants_catalog = self._lacking = self._starving = False
+        self._wants_catalog = self._lacking = self._starving = self._cancelled = False
 
     def __enter__(self) -> Self:
         if self._origin is not None:
@@ -87,7 +92,7 @@ class Sources:
         """Once `roster.me` says what is wanted. `excluded` serve the destination itself."""
         self._digest_kind, self._dialer.on_device = digest_kind, digest_kind == SUM64
         self._feeds.excluded = excluded
-        with self._clock.during("discovery"):
+        with self.clock.during("discovery"):
             self.roster.join(excluded, self._timeout)
 
     def catalog(self, wanted: Manifest | None) -> Manifest:
@@ -102,13 +107,31 @@ class Sources:
         """The version's tensors, from any one holder, or from no more of storage than headers."""
         return self._await_catalog(lambda _: False, headers_only=True)
 
-    def cover(self, fill: Fill) -> None:
-        self.until(lambda found: fill.is_covered_by(found) or None, fill.may_gain_from)
+    def cover(self, ledger: Ledger) -> None:
+        """Open sources that have all that is missing, and give the ledger a plan to suit them."""
+
+        def enough(found: list[Source]) -> bool | None:
+            if ledger.is_done or ledger.is_covered_by([source.manifest for source in found]):
+                return True
+            if (plan := self._draft(ledger, found)) is None:
+                return None
+            with self.clock.during("digests"):
+                failures = require_agreement(ledger.needs, self._ranks_among(found))
+            for source, error in failures.items():
+                self.drop(source, error)
+                self.wake()
+            if failures:
+                return None
+            ledger.adopt(plan)
+            return True
+
+        with self.clock.during("planning"):
+            self.until(enough, ledger.may_gain_from)
 
     def until(self, enough: Callable[[list[Source]], _T | None], may_help: _MayHelp) -> _T:
         """Open sources until `enough` makes something of them."""
         self._dialer.collect()
-        while (result := enough(self._usable())) is None:
+        while (result := enough(self.usable())) is None:
             self._lacking = True
             for holder_id in self._dialer.condemned():
                 self._dialer.drop(holder_id, None)
@@ -118,27 +141,37 @@ class Sources:
                 continue
             self._check_time()
             stage: Stage = "handshake" if self._dialer.dialling else "discovery"
-            with self._clock.during(stage), self.relay.at_a_loss():
+            with self.clock.during(stage), self.relay.at_a_loss():
                 self.wait()
             self._dialer.collect()
         self._lacking = False
         self.roster.watch_holders(False)
         return result
 
-    def tend(self, fill: Fill) -> dict[Source, int]:
-        """Keep a transfer supplied. Returns the sources to read from now, with their feeds."""
+    def tend(self, ledger: Ledger) -> dict[Source, int] | None:
+        """Keep a transfer supplied. Returns the sources to read from now, with their feeds.
+
+        `None` says to stop reading and `cover` again: these sources need another plan.
+        """
+
+        def suffice(sources: Iterable[Source]) -> bool:
+            return ledger.is_covered_by([source.manifest for source in sources])
+
         self._dialer.collect()
         self._dial_picks()
-        self._lacking = not fill.is_covered_by(self._usable())
-        if self._lacking and self._find_more(fill.may_gain_from):
+        self._lacking = not suffice(found := self.usable())
+        if self._lacking and self._draft(ledger, found) is not None:
+            return None
+        if self._lacking and self._find_more(ledger.may_gain_from):
             self._lacking = False
+            self.wake()
         self._check_time()
 
-        found, wanted = self._usable(), self._feeds.wanted()
+        found, wanted = self.usable(), self._feeds.wanted()
         feeds = {source: wanted[source.id] for source in found if source.id in wanted}
-        if not (feeds and len(feeds) == len(wanted) and fill.is_covered_by(feeds)):
+        if not (feeds and len(feeds) == len(wanted) and suffice(feeds)):
             # The others stay until those that replace them have answered.
-            others = [s for s in found if s not in feeds and fill.may_gain_from(s.manifest)]
+            others = [s for s in found if s not in feeds and ledger.may_gain_from(s.manifest)]
             feeds |= dict.fromkeys(others, max(FEEDS // max(len(others), 1), 1))
         self.reads_from_relay = any(self._feeds.is_relay(source.id) for source in feeds)
         return feeds
@@ -175,17 +208,58 @@ class Sources:
         self._dialer.close()
         self._storage.close(None)
         self.roster.watch_holders(False)
+        self._node.connections.sweep()
+
+    def cancel(self) -> None:
+        """From any thread: make the wait or transfer under way raise."""
+        self._cancelled = True
+        self.wake()
+
+    def report(self, nbytes: int, stages: dict[str, float]) -> Report:
+        sources = tuple(
+            SourceReport(address, transport, count, name)
+            for (address, transport, name), count in self.received.items()
+        )
+        moved, seconds = self.received.total(), sum(stages.values())
+        return Report(nbytes, moved, seconds, stages, sources, tuple(self.fallbacks))
 
     def _await_catalog(self, may_help: _MayHelp, *, headers_only: bool) -> Manifest:
-        def first(_: list[Source]) -> Manifest | None:
-            return self._storage.catalog if self._dialer.catalog is None else self._dialer.catalog
+        def first(found: list[Source]) -> Manifest | None:
+            catalog = (
+                self._storage.catalog if self._dialer.catalog is None else self._dialer.catalog
+            )
+            if catalog is None and found and self.record.shares:
+                with self.clock.during("planning"):
+                    return catalog_of_ranks(self.record, found, self._node)
+            return catalog
+
+        def is_needed(held: Manifest | None) -> bool:
+            return may_help(held) or (held is None and bool(self.record.shares))
 
         self._wants_catalog, self._storage.headers_only = True, headers_only
-        catalog = self.until(first, may_help)
+        catalog = self.until(first, is_needed)
         self._wants_catalog = False
         return catalog
 
-    def _usable(self) -> list[Source]:
+    def _draft(self, ledger: Ledger, found: list[Source]) -> Plan | None:
+        """A plan is made once for all who will answer, and not again for each as it does."""
+        me, members = self.roster.me, self.roster.swarm.members
+        if not found:
+            return None
+        if not any(s.id not in members or suffices(me, members[s.id]) for s in found):
+            self._dial_partial_holders(ledger.may_gain_from)
+            # A rank with bytes of its own is worth more patience, for it may contradict the others.
+            heard = {"", *(rank.content for rank in self._ranks_among(found).values())}
+            attempts = self._dialer.first_attempts() if self._spent < self._allowance / 2 else []
+            if any(not late or holder.rank.content not in heard for holder, late in attempts):
+                return None
+        return ledger.draft([source.manifest for source in found])
+
+    def _ranks_among(self, found: list[Source]) -> dict[Source, Rank]:
+        listed = {source: self.roster.swarm.members.get(source.id, Holder()) for source in found}
+        return {source: each.rank for source, each in listed.items() if each.HasField("rank")}
+
+    def usable(self) -> list[Source]:
         failed = self._dialer.condemned()
         return [source for source in self.open_sources() if source.id not in failed]
 
@@ -211,21 +285,29 @@ class Sources:
             seconds = min(self._node.settings.dial_timeout, left)
             self._dialer.dial(holder, self.record.content, seconds)
 
-    def _find_more(self, may_help: _MayHelp) -> bool:
-        """Returns whether storage was opened."""
+    def _dial_partial_holders(self, may_help: _MayHelp) -> bool:
+        """Does nothing, and returns false, while one of our picks is about to answer."""
         if self._feeds.wanted().keys() - self._dialer.open.keys():
-            return False  # One of our picks will do, and is about to answer.
-        me, swarm, shunned = self.roster.me, self.roster.swarm, None
+            return False
+        shunned = None
         while shunned != (shunned := self._feeds.shunned()):
             for holder in worth_dialling(
-                me,
-                swarm,
+                self.roster.me,
+                self.record,
+                self.roster.swarm,
                 self._dialer.in_hand(),
                 shunned,
                 lambda digest: may_help(self._node.known_manifest(digest)),
                 anyone_will_do=self._wants_catalog,
             ):
                 self._dial(holder)
+        return True
+
+    def _find_more(self, may_help: _MayHelp) -> bool:
+        """Returns whether storage was opened."""
+        if not self._dial_partial_holders(may_help):
+            return False
+        me, swarm = self.roster.me, self.roster.swarm
         if self._has_tried_every_peer() and self._open_storage():
             return True
         failed = map(swarm.members.get, self._dialer.retriable())
@@ -239,7 +321,7 @@ class Sources:
         return not self._dialer.on_first_attempt() or self._spent >= self._allowance / 2
 
     def _open_storage(self) -> bool:
-        with self._clock.during("wire"), self.relay.receiving():  # A download happens here.
+        with self.clock.during("wire"), self.relay.receiving():  # A download happens here.
             if opened := self._storage.open(self.record, self._digest_kind):
                 self._feeds.clear()
         return opened
@@ -247,6 +329,8 @@ class Sources:
     def _check_time(self) -> None:
         """Raises once there is no time left, or nothing left to wait for."""
         self._node.require_open()
+        if self._cancelled:
+            raise Unavailable(f"The reading of {show(self._name)} was cancelled")
         self.roster.watch_holders(self._lacking and not self._dialer.on_first_attempt())
         if not (self._lacking or self._starving):
             return
@@ -280,6 +364,8 @@ class Sources:
     def _explain(self) -> WeightwireError:
         members = self.roster.swarm.members
         reasons = self._dialer.account(starved=not self._lacking)
+        reasons += ranks_gone(self.record, self.roster.swarm)
+        reasons += map(ranks_awaited, self.roster.incomplete)
         if self.roster.newer is not None:
             reasons.insert(0, "it has been published again with other bytes")
         reasons += [f"storage: {why}" for why in self._storage.failures]

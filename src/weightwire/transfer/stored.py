@@ -9,7 +9,7 @@ from weightwire import storage
 from weightwire.errors import Unavailable, WeightwireError
 from weightwire.layout.columns import Ints
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.plan import Selection
+from weightwire.layout.slices import Selection
 from weightwire.memory.buffers import MAX_SLOT_BYTES
 from weightwire.memory.digests import Digests, digest_runs
 from weightwire.memory.landing import Landing
@@ -37,7 +37,7 @@ class StorageSource:
     def __init__(self, origin: Origin, digest_kind: str) -> None:
         self._checkpoint = origin.open()
         self.address = origin.model
-        self.manifest = self.catalog = self._checkpoint.manifest
+        self.manifest = self._checkpoint.manifest
         self.digest_kind = digest_kind
         self.lanes = min(max(usable_cores(), _MIN_LANES), _MAX_LANES)
 
@@ -50,12 +50,12 @@ class StorageSource:
     def await_bytes(self, selection: Selection) -> None:
         """Files have all theirs."""
 
-    def digests(self, selection: Selection) -> Digests:
+    def digests(self, selection: Selection, kind: str) -> Digests:
         lengths = self._checkpoint.lengths(selection)
         scratch = np.empty(lengths.sum(), dtype=np.uint8)
         runs = np.column_stack((scratch.ctypes.data + np.cumsum(lengths) - lengths, lengths))
         self._read(selection, runs, [slice(0, len(runs))])
-        return digest_runs(self.digest_kind, runs)
+        return digest_runs(kind, runs)
 
     def abort(self) -> None:
         """A read of one piece of a file ends by itself."""
@@ -97,7 +97,7 @@ class LastResort:
             self.catalog = self._origin.catalog()
         else:
             self.source = StorageSource(self._origin, digest_kind)
-            self.catalog = self.source.catalog
+            self.catalog = self.source.manifest
         return True
 
     def close(self, error: LinkError | None) -> None:

@@ -7,11 +7,11 @@ A piece has one writer. The lane that claimed it gives it back only after its re
 import contextlib
 import threading
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 from weightwire.fabric.schedule import Claim, Schedule
 from weightwire.fabric.swarm import FEEDS
+from weightwire.layout.columns import Ints
 from weightwire.telemetry import progress_listener
 from weightwire.transfer.fill import Fill
 from weightwire.transfer.source import NotYet, Source
@@ -21,9 +21,21 @@ from weightwire.transport.channel import LinkError
 _BYTES_PER_LANE = 2 << 20  # Less is not worth a thread and a connection.
 
 
+def fetch(fill: Fill, sources: Sources, *, is_main: bool) -> None:
+    """Only the main fill of a pull is its progress. Others are scratch memory, or a stream's."""
+    while True:
+        sources.cover(fill.ledger)
+        if not len(parcels := fill.missing()):
+            return
+        with sources.clock.during("wire"):
+            if _Wire(fill, parcels, sources, is_main).run():
+                return
+
+
 @dataclass(eq=False)
 class _Link:
     source: Source
+    nbytes: int  # What it could supply when it was added.
     lanes_wanted: int = 0
     lanes: int = 0
     reading: int = 0  # The lanes that hold a piece.
@@ -31,24 +43,28 @@ class _Link:
     error: LinkError | None = None
 
 
-class Wire:
-    def __init__(self, fill: Fill, sources: Sources, *, is_main: bool) -> None:
-        """Only the main fill of a pull is its progress. The others are scratch memory."""
-        self.received: Counter[tuple[str, str, str]] = Counter()  # By (address, transport, name).
-        self._fill, self._is_main = fill, is_main
+class _Wire:
+    def __init__(self, fill: Fill, parcels: Ints, sources: Sources, is_main: bool) -> None:
+        self._fill, self._is_main, self._plan = fill, is_main, fill.ledger.plan
         self._sources, self._relay = sources, sources.relay
-        self._schedule = Schedule(*fill.missing())
-        self._max_lanes = max(self._schedule.missing_bytes // _BYTES_PER_LANE, 1)
+        self._schedule = Schedule(parcels, self._plan.nbytes[parcels])
+        # Progress is in the destination's bytes, so that it means the same all along a relay.
+        self._scale = int(self._plan.wanted_bytes[parcels].sum()) / self._schedule.missing_bytes
+        self._front_before = self._relay.front_bytes
         self._listener = progress_listener.get()
         self._changed = threading.Condition()
         self._links: dict[Source, _Link] = {}
         self._crashes: list[BaseException] = []
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Returns false if it stopped early, because the sources that are left need a new plan."""
         try:
             while self._schedule.missing_bytes:
                 self._reap()
-                self._staff(self._sources.tend(self._fill))
+                if (feeds := self._sources.tend(self._fill.ledger)) is None:
+                    self._stop(gently=True)
+                    break
+                self._staff(feeds)
                 self._sources.wait()
                 if self._crashes:
                     raise self._crashes[0]
@@ -60,26 +76,27 @@ class Wire:
             crash, self._crashes = self._crashes[:1], []  # Tracebacks keep tensors alive.
         if crash:
             raise crash.pop()
+        return not self._schedule.missing_bytes
 
     def _staff(self, feeds: dict[Source, int]) -> None:
         for source in feeds.keys() - self._links.keys():
-            covered = self._fill.plan(source.manifest).covered
+            serves = self._plan.supply(source.manifest).parcels
             with self._changed:
-                self._schedule.add(source.id, covered, self._fill.max_piece_bytes(source))
-                self._links[source] = _Link(source)
+                nbytes = self._schedule.add(source.id, serves, self._fill.max_piece_bytes(source))
+                self._links[source] = _Link(source, nbytes)
         with self._changed:
             for source, link in self._links.items():
                 if source not in feeds:
                     self._end(link)
-                if not link.ended:
+                if link.nbytes and not link.ended:
                     share = -(-source.lanes * feeds[source] // FEEDS)
-                    link.lanes_wanted = min(max(share, 1), self._max_lanes)
+                    link.lanes_wanted = max(min(share, link.nbytes // _BYTES_PER_LANE), 1)
                     for _ in range(link.lanes_wanted - link.lanes):
                         link.lanes += 1
                         threading.Thread(
                             target=self._lane, args=(link,), name="weightwire-lane", daemon=True
                         ).start()
-        for source in self._sources.open_sources():
+        for source in self._sources.open_sources() if self._is_main else ():
             if source not in self._links:
                 self._sources.drop(source, None)
 
@@ -92,10 +109,10 @@ class Wire:
         for link in over:
             self._sources.drop(link.source, link.error)
 
-    def _stop(self) -> None:
+    def _stop(self, *, gently: bool = False) -> None:
         with self._changed:
             for link in self._links.values():
-                if link.reading:
+                if link.reading and not gently:
                     self._end(link)
                 link.lanes_wanted = 0
             self._changed.notify_all()
@@ -142,7 +159,7 @@ class Wire:
         source = link.source
         try:
             with self._relay.receiving():
-                self._fill.fetch(source, claim.blocks)
+                nbytes = self._fill.fetch(source, claim.parcels)
         except (NotYet, LinkError) as error:
             with self._changed:
                 self._changed.notify_all()
@@ -156,12 +173,13 @@ class Wire:
             return
         with self._changed:
             self._schedule.finish(claim, time.monotonic())
-            self.received[source.address, source.transport, source.name] += claim.nbytes
+            self._sources.received[source.address, source.transport, source.name] += nbytes
             total = self._fill.memory.manifest.nbytes
-            done = total - self._schedule.missing_bytes
+            done = total - round(self._scale * self._schedule.missing_bytes)
             if self._is_main:
-                self._relay.advance(done, self._schedule.front_bytes)
-            if not self._sources.heard(source, claim.nbytes):
+                front = self._front_before + round(self._scale * self._schedule.front_bytes)
+                self._relay.advance(done, front)
+            if not self._sources.heard(source, round(self._scale * claim.nbytes)):
                 self._end(link)
             if self._listener is not None:
                 self._listener(done, total)

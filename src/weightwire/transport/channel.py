@@ -6,6 +6,7 @@ every socketful needs the GIL, which costs 5 ms in a process whose main thread i
 
 import contextlib
 import os
+import select
 import socket
 import struct
 import time
@@ -102,6 +103,12 @@ class Channel:
 
     def receive_into(self, runs: Ints) -> None:
         self._move_runs(syscalls.receive, runs)
+
+    def has_news(self, seconds: float = 0) -> bool:
+        """Whether bytes or the end arrive in that time. Unlike a receive, it sleeps throughout."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
 
     def abort(self) -> None:
         """Wake the thread that uses it. `close` alone would leave a blocked read writing."""
