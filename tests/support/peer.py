@@ -30,6 +30,14 @@ class Peer:
         with devices.passing_tensors_on(device):
             self.holding = self.client.publish(model, version, tensors)
 
+    def publish_rows(self, model, rank, world_size):
+        from tests.support import layouts, sharding
+
+        state = {name: sharding.part(t, (0, 2, rank % 2)) for name, t in layouts.plain().items()}
+        self.holding = self.client.publish(
+            model, "1", state, rank=rank, world_size=world_size, run="a"
+        )
+
     def load(self, uri, **options):
         self.holding = self.client.load(uri, **options)
         return self._summary()

@@ -217,11 +217,16 @@ class Directory:
 
     def _stamp_of(self, claim: pb.Claim) -> int:
         """For one who has yet to hear of its record. 0 while there is none."""
-        if claim.HasField("rank"):
-            entry = self._store.get(holder_key(claim.name, claim.holder_id))
-            return pb.Holder.FromString(entry.value).stamp if entry else 0
-        record = self._record(claim.name)
-        return 0 if record is None else record.stamp
+        if (record := self._record(claim.name)) is None:
+            return 0
+        return record.stamp if not claim.HasField("rank") or self._is_of(record, claim) else 0
+
+    def _is_of(self, record: pb.Record, claim: pb.Claim) -> bool:
+        """A rank of another run belongs only once that run is complete too, with the same bytes."""
+        if not has_share(record, claim.rank):
+            return False
+        key = holder_key(claim.name, claim.holder_id)
+        return record.run == claim.rank.run or self._store.get(key) is not None
 
     def _gather(self, request: pb.AnnounceRequest) -> _Verdict:
         name, rank = request.record.name, request.holder.rank
@@ -233,7 +238,7 @@ class Directory:
             if not has_share(current, rank):
                 if self._holders_of(current):
                     return pb.AnnounceReply.TAKEN, current
-            elif current.run == rank.run or self._store.get(holder_key(name, request.holder.id)):
+            elif self._is_of(current, pb.Claim(name=name, holder_id=request.holder.id, rank=rank)):
                 return self._enter(current, [request.holder])
         try:
             run = self._ranks.add(request, retired)

@@ -26,7 +26,7 @@ class Ranks:
     def __init__(self, store: Store, lease: float) -> None:
         self._store, self._lease = store, lease
         # While one rank is known to be missing, there is no need to list the others.
-        self._awaited: LRUCache[str, int] = LRUCache(1024)
+        self._awaited: LRUCache[tuple[str, int], int] = LRUCache(1024)
 
     def add(self, request: pb.AnnounceRequest, retired: int) -> Sequence[pb.AnnounceRequest]:
         """Returns the whole run, in order, if this completes it."""
@@ -37,17 +37,17 @@ class Ranks:
             if rival.since > retired and rival.content != rank.content:
                 raise Rivalled
         self._store.swap(key, None, request.SerializeToString(), self._lease)
-        awaited = self._awaited.get(run, rank.world_size)
-        if awaited < rank.world_size and not self._store.get(rank_key(name, rank.run, awaited)):
+        awaited = self._awaited.get(job := (run, rank.world_size))
+        if awaited is not None and not self._store.get(rank_key(name, rank.run, awaited)):
             return []
         present = [each for each in self._under(run) if each.holder.rank.since > retired]
         if any(each.holder.rank.world_size != rank.world_size for each in present):
             self._store.swap(key, None, None)
             raise Rivalled
         if missing := _missing(present):
-            self._awaited[run] = random.choice(missing)
+            self._awaited[job] = random.choice(missing)
             return []
-        self._awaited.pop(run, None)
+        self._awaited.pop(job, None)
         return sorted(present, key=lambda each: each.holder.rank.number)
 
     def remove(self, name: pb.Name, rank: pb.Rank, holder_id: str) -> None:

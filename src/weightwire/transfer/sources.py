@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 
 from weightwire.errors import Unauthorized, Unavailable, WeightwireError
 from weightwire.fabric.partial import worth_dialling
-from weightwire.fabric.swarm import FEEDS, may_read, suffices
+from weightwire.fabric.swarm import FEEDS, Swarm, may_read, suffices
 from weightwire.layout.ledger import Ledger
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Plan
@@ -66,6 +66,7 @@ class Sources:
         self._feeds = Feeds(self.roster, self._dialer, self.relay, self.wake)
         self._storage = LastResort(origin, timeout)
         self._digest_kind = ""
+        self._considered: Swarm | None = None
         self._wants_catalog = self._lacking = self._starving = self._cancelled = False
 
     def __enter__(self) -> Self:
@@ -238,7 +239,7 @@ class Sources:
 
         self._wants_catalog, self._storage.headers_only = True, headers_only
         catalog = self.until(first, is_needed)
-        self._wants_catalog = False
+        self._wants_catalog = self._storage.headers_only = False
         return catalog
 
     def _draft(self, ledger: Ledger, found: list[Source]) -> Plan | None:
@@ -287,6 +288,7 @@ class Sources:
 
     def _dial_partial_holders(self, may_help: _MayHelp) -> bool:
         """Does nothing, and returns false, while one of our picks is about to answer."""
+        self._considered = self.roster.swarm
         if self._feeds.wanted().keys() - self._dialer.open.keys():
             return False
         shunned = None
@@ -346,7 +348,8 @@ class Sources:
             raise self._explain()
         elif self._lacking and self._is_hopeless():
             try:
-                if self.roster.look():
+                # The roster's own thread may have been the one to hear the news.
+                if self.roster.look() or self.roster.swarm is not self._considered:
                     return
             except Unavailable as error:
                 log.debug("No news of %s: %s", show(self._name), error)

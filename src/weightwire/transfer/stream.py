@@ -91,7 +91,7 @@ class _Stream:
         me = sources.roster.me
         me.manifest, me.nbytes = me.id.encode(), sources.record.nbytes  # No relay has our order.
         sources.join(XXH3 if self._device.type == "cpu" else SUM64, set())
-        catalog = sources.description()
+        catalog = sources.catalog(None) if names is None else sources.description()
         sources.clock.switch("planning")
         if absent := [repr(each) for each in names or () if each not in catalog.row_of]:
             raise LayoutMismatch(
