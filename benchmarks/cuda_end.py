@@ -71,6 +71,21 @@ class End:
         client = self._client(transport)
         return self._move(lambda: client.pull(source, str(step), self._models[place]), transport)
 
+    def snapshot(self, staging, step):
+        """It is then pulled back into the model, to be compared."""
+        client, model = self._client("auto", staging), self._models["cuda"]
+        self.set_step("cuda", step)
+        result = self._verb(lambda: client.publish(f"to {staging}", str(step), model, copy=True))
+        self.set_step("cuda", -1)
+        client.pull(f"to {staging}", str(step), model, serve=False)
+        self.release()
+        return result
+
+    def apply(self, staging, step):
+        client = self._client("auto", staging)
+        with client.pull("cuda", str(step), self._models["cuda"], staged=True) as holding:
+            return _measured(holding.apply)
+
     def load(self):
         client = self._client("auto")
         return self._move(lambda: client.load(self._file.parent, self._models["cuda"]), "storage")
@@ -103,12 +118,16 @@ class End:
         free, total = torch.cuda.mem_get_info()
         return total - free, torch.cuda.memory_reserved()
 
-    def _client(self, transport):
-        if transport not in self._clients:
-            self._clients[transport] = ww.connect(
-                self._server, host="127.0.0.1", transport=transport, buffer_bytes=self._buffer_bytes
+    def _client(self, transport, staging="cpu"):
+        if (transport, staging) not in self._clients:
+            self._clients[transport, staging] = ww.connect(
+                self._server,
+                host="127.0.0.1",
+                transport=transport,
+                buffer_bytes=self._buffer_bytes,
+                staging_device=staging,
             )
-        return self._clients[transport]
+        return self._clients[transport, staging]
 
     def _verb(self, verb):
         result = _measured(lambda: self._holdings.append(verb()))

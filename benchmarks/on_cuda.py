@@ -43,6 +43,9 @@ def cases(step):
             baseline = ON_DEVICE if direct else TO_DEVICE if place == "cuda" else TO_HOST
             call = ["pull", transport, source, place, step]
             table[f"{WORDS[source]} to {WORDS[place]}, {transport}"] = baseline, place, step, call
+    for staging, out, back in (("cuda", ON_DEVICE, ON_DEVICE), ("cpu", TO_HOST, TO_DEVICE)):
+        table[f"snapshot to {WORDS[staging]}"] = out, "cuda", step, ["snapshot", staging, step]
+        table[f"apply from {WORDS[staging]}"] = back, "cuda", step, ["apply", staging, step]
     return table
 
 

@@ -164,6 +164,7 @@ def test_a_holder_that_is_known_to_have_nothing_of_use_is_not_dialled(parts, rea
     """A listing has only the digest of a manifest, so the reader must have met it before."""
     pulling = reader()
     pulling.pull()
+    pulling.client._node.connections.close()  # So that asking a holder takes a connection.
     assert names_in(pulling.pull(only("ab"))) == ["has-a", "has-b"]
     assert connections(parts) == [2, 2, 1]
 
