@@ -62,16 +62,16 @@ def test_a_whole_model_syncs_a_sharded_one(family, layout, job, tmp_path, connec
 
 
 @pytest.mark.parametrize(
-    ("family", "source", "destination", "as_module"),
+    ("family", "source", "destination", "given"),
     [
-        ("five-experts", "fsdp", "fsdp+tp", False),
-        ("qwen3-moe", "hsdp", "columns", False),
-        ("llama-tied", "fsdp+tp", "hsdp", True),
-        ("two-experts", "hsdp", "fsdp", True),
+        ("five-experts", "fsdp", "fsdp+tp", "old views"),
+        ("qwen3-moe", "hsdp", "columns", "views"),
+        ("llama-tied", "fsdp+tp", "hsdp", "module"),
+        ("two-experts", "hsdp", "fsdp", "module"),
     ],
 )
-def test_one_sharding_syncs_another(family, source, destination, as_module, job, tmp_path, model):
+def test_one_sharding_syncs_another(family, source, destination, given, job, tmp_path, model):
     before, after = saved(family, tmp_path / "before"), str(tmp_path / "after")
-    job.run(fsdp_ranks.train_and_publish, before, after, model, source, as_module)
-    job.run(fsdp_ranks.pull, before, after, model, destination, as_module)
+    job.run(fsdp_ranks.train_and_publish, before, after, model, source, given)
+    job.run(fsdp_ranks.pull, before, after, model, destination, given)
     job.run(fsdp_ranks.release)

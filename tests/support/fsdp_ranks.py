@@ -73,9 +73,10 @@ def _step(model):
     torch.optim.SGD(model.parameters(), lr=0.1).step()
 
 
-def train_and_publish(client, folder, trained, model, layout, as_module=False):
+def train_and_publish(client, folder, trained, model, layout, given="views"):
     """Saves the result in `trained`, by torch's own gather. Gives the smallest shard's size."""
     trainer = sharded(loaded(folder), layout)
+    kept = shards(trainer)
     _step(trainer)
     state = _gathered(trainer)
     if dist.get_rank() == 0:
@@ -83,7 +84,8 @@ def train_and_publish(client, folder, trained, model, layout, as_module=False):
         whole.load_state_dict(state)
         whole.save_pretrained(trained)
     logits(trainer)  # This leaves the root's parameters gathered.
-    _held.enter_context(client.publish(model, "v1", trainer if as_module else shards(trainer)))
+    tensors = shards(trainer) if given == "views" else {"module": trainer, "old views": kept}[given]
+    _held.enter_context(client.publish(model, "v1", tensors))
     return min(tensor.to_local().numel() for tensor in trainer.state_dict().values())
 
 
@@ -95,10 +97,10 @@ def cold_start(client, folder, layout):
     return report.wire_bytes
 
 
-def pull(client, before, after, model, layout, as_module=False):
+def pull(client, before, after, model, layout, given="views"):
     replica = sharded(loaded(before), layout)
     logits(replica)  # What this leaves gathered must not outlive the pull.
-    client.pull(model, "v1", into=replica if as_module else shards(replica), serve=False)
+    client.pull(model, "v1", into=replica if given == "module" else shards(replica), serve=False)
     _assert_is(replica, after)
 
 
