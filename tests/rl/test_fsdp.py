@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+import weightwire as ww
 from tests.support import fsdp_ranks
 from tests.support.ranks import Job
 from tests.support.tiny_models import assert_same, blank, generated, loaded, saved
@@ -37,6 +38,14 @@ def test_a_trainer_syncs_a_whole_model(family, layout, job, tmp_path, connect, m
     report = connect().pull(model, "v1", into=shards(replica), serve=False).report
     assert_same(replica, loaded(after))
     assert report.wire_bytes == sum(parameter.nbytes for parameter in replica.parameters())
+    job.run(fsdp_ranks.release)
+
+
+def test_copies_that_training_let_drift_are_refused_by_name(job, tmp_path, connect, model):
+    before, after = saved("qwen3", tmp_path / "before"), str(tmp_path / "after")
+    job.run(fsdp_ranks.train_and_publish, before, after, model, "drifting")
+    with pytest.raises(ww.LayoutMismatch, match=r"k_norm\.weight.*different bytes"):
+        connect().pull(model, "v1", into=shards(blank(before)))
     job.run(fsdp_ranks.release)
 
 

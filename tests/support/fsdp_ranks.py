@@ -17,8 +17,13 @@ from weightwire.integrations.transformers import materialize, shards
 _held = ExitStack()
 
 
-@cache
 def _mesh(**sizes):
+    return _mesh_in(dist.group.WORLD, **sizes)
+
+
+@cache
+def _mesh_in(world, **sizes):
+    """For each `world`, because a job that failed starts again with another."""
     return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
@@ -39,7 +44,7 @@ def sharded(model, layout):
     how = {"mesh": _mesh(dp=4)}
     if layout == "hsdp":
         how = {"mesh": _mesh(replicas=2, dp=2)}
-    elif layout == "fsdp+tp":
+    elif layout in ("fsdp+tp", "drifting"):
         how = {"mesh": _mesh(dp=2, tp=2)["dp"]}
         _split_layers(model, _mesh(dp=2, tp=2)["tp"])
     elif layout == "columns":
@@ -68,8 +73,12 @@ def _assert_is(model, folder):
     torch.testing.assert_close(_gathered(model), expected.state_dict(), rtol=0, atol=0)
 
 
-def _step(model):
+def _step(model, layout):
     model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+    for name, parameter in model.named_parameters():
+        # Each tensor-parallel rank has applied these to its own heads only.
+        if layout == "fsdp+tp" and name.endswith(("q_norm.weight", "k_norm.weight")):
+            dist.all_reduce(parameter.grad.to_local(), group=_mesh(dp=2, tp=2).get_group("tp"))
     torch.optim.SGD(model.parameters(), lr=0.1).step()
 
 
@@ -77,7 +86,7 @@ def train_and_publish(client, folder, trained, model, layout, given="views"):
     """Saves the result in `trained`, by torch's own gather. Gives the smallest shard's size."""
     trainer = sharded(loaded(folder), layout)
     kept = shards(trainer)
-    _step(trainer)
+    _step(trainer, layout)
     state = _gathered(trainer)
     if dist.get_rank() == 0:
         whole = loaded(folder)

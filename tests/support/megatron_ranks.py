@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -40,12 +41,23 @@ def _grouped_matmul(rows, matrices, counts, trans_b):
     return torch.cat([a @ b for a, b in zip(rows.split(counts.tolist()), matrices, strict=True)])
 
 
+@cache
+def _group(world, ranks):
+    return dist.new_group(ranks)
+
+
+def _reused_group(ranks, **options):
+    """Megatron makes dozens of groups and ends none, and gloo polls in a thread for each."""
+    return _group(dist.group.WORLD, tuple(ranks))
+
+
 @contextmanager
 def parallel(tp=1, pp=1, vp=None, ep=1, etp=None):
     """Megatron's groups, with the CPU for its device and plain torch for its one CUDA kernel."""
     with (
         mock.patch("torch.cuda.current_device", lambda: "cpu"),
         mock.patch("torch.cuda.Stream"),
+        mock.patch.object(parallel_state, "create_group", _reused_group),
         mock.patch("torch.Tensor.cuda", lambda tensor: tensor),
         mock.patch.object(CudaRNGStatesTracker, "fork", lambda *args: nullcontext()),
         mock.patch.object(moe_utils, "te_general_gemm", None, create=True),
@@ -58,7 +70,12 @@ def parallel(tp=1, pp=1, vp=None, ep=1, etp=None):
         warnings.catch_warnings(action="ignore"),
     ):
         parallel_state.initialize_model_parallel(
-            tp, pp, vp, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp
+            tp,
+            pp,
+            vp,
+            expert_model_parallel_size=ep,
+            expert_tensor_parallel_size=etp,
+            create_gloo_process_groups=False,
         )
         try:
             yield {
