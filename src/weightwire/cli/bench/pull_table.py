@@ -1,4 +1,4 @@
-"""The benchmark's results, each beside the baseline and the target that it is judged by."""
+"""The `pull` suite's results, each beside the baseline and the target that it is judged by."""
 
 from statistics import median
 from typing import Any

@@ -1,4 +1,4 @@
-"""The two processes of a benchmark. What each timed move delivered is compared afterwards."""
+"""The two processes of the `pull` suite. What each move delivered is compared afterwards."""
 
 import socket
 import threading
@@ -12,15 +12,10 @@ import torch
 
 import weightwire as ww
 from weightwire.cli.bench import limits
+from weightwire.cli.bench.common import MODEL_NAME, connect, require_step
 from weightwire.cli.bench.models import Model
 from weightwire.memory import syscalls
 from weightwire.storage.safetensors import read_header
-
-_NAME = "bench"
-
-
-def _connect(server: str, transport: str) -> ww.Client:
-    return ww.connect(server, host="127.0.0.1", port=0, transport=transport)
 
 
 class _End:
@@ -51,9 +46,9 @@ class Sender(_End):
         return self._step
 
     def publish(self) -> float:
-        self._client = self._client or _connect(self._server, "auto")
+        self._client = self._client or connect(self._server, "auto")
         began = time.perf_counter()
-        self._holding = self._client.publish(_NAME, str(self._step), self._model.tensors)
+        self._holding = self._client.publish(MODEL_NAME, str(self._step), self._model.tensors)
         return time.perf_counter() - began
 
     def publish_small(self, number: int) -> None:
@@ -100,15 +95,15 @@ class Receiver(_End):
         self._first = Model(shape, nbytes)  # The expected words, and what memcpy copies from.
         self._file = str(Path(folder, "model.safetensors"))
         save_file(self._first.tensors, self._file)
-        self._clients = {name: _connect(self._server, name) for name in ("auto", "tcp")}
+        self._clients = {name: connect(self._server, name) for name in ("auto", "tcp")}
         self._listener = limits.tuned(socket.create_server(("127.0.0.1", 0)))
         return int(self._listener.getsockname()[1])
 
     def pull(self, transport: str, step: int) -> float:
         if transport not in self._clients:
-            self._clients[transport] = _connect(self._server, transport)
+            self._clients[transport] = connect(self._server, transport)
         client, tensors = self._clients[transport], self._model.tensors
-        return self._timed(lambda: self._keep(client.pull(_NAME, str(step), into=tensors)))
+        return self._timed(lambda: self._keep(client.pull(MODEL_NAME, str(step), into=tensors)))
 
     def pull_from_busy_sender(self, step: int) -> float:
         with self._listener.accept()[0]:
@@ -173,8 +168,7 @@ class Receiver(_End):
         self._model.advance()
 
     def compare(self, step: int) -> None:
-        if not self._model.is_at_step(step, self._first):
-            raise ww.TransferFailed("The benchmark received wrong bytes: please report this")
+        require_step(self._model, step, self._first)
 
     def _keep(self, holding: ww.Holding) -> None:
         if holding.report.wire_bytes != self._model.nbytes:
