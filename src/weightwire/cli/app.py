@@ -111,19 +111,29 @@ def drain(
 
 @app.command()
 def bench(
+    suite: Annotated[
+        str, typer.Option(help="pull, for one reader, or sync, for trainers and rollout workers.")
+    ] = "pull",
+    part: Annotated[
+        list[str] | None, typer.Option(help="Of sync: steps, slices or plans.", show_default="all")
+    ] = None,
     shape: Annotated[
         list[str] | None, typer.Option(help="dense or moe.", show_default="both")
     ] = None,
     size: Annotated[
-        str, typer.Option(help="Each model's size. It takes 4 times this in memory.")
-    ] = "2.06GB",
+        str | None,
+        typer.Option(
+            help="Each model's size. It takes up to 6 times this in memory.",
+            show_default="2.06GB for pull, less for sync",
+        ),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed rounds, after the first.")] = 5,
     json: Json = False,
 ) -> None:
-    """Measure transfers on this machine, each beside its limit."""
+    """Measure transfers on this machine, each beside its limit or baseline."""
     from weightwire.cli.bench.run import run_bench
 
-    run_bench(shape, size, rounds, json)
+    run_bench(shape, size, rounds, json, suite=suite, parts=part)
 
 
 @app.command()

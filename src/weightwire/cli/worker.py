@@ -8,11 +8,12 @@ import contextlib
 import importlib
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from weightwire import errors
@@ -35,8 +36,12 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Whatever libraries print must not mix with the parent's results.
             )
-            self._pipe = ours.makefile("rwb")
+            self._pipe, self._fd = ours.makefile("rwb"), ours.fileno()
         self._target = target
+
+    def fileno(self) -> int:
+        """Readable once `result` has something to say."""
+        return self._fd
 
     def call(self, method: str, *args: object, **kwargs: object) -> Any:
         self.begin(method, *args, **kwargs)
@@ -77,6 +82,21 @@ class Worker:
         if kind is not None:
             self.process.kill()
         self.close()
+
+
+def call_all(workers: Sequence[Worker], method: str, *args: object) -> list[Any]:
+    for worker in workers:
+        worker.begin(method, *args)
+    return results_of(workers)
+
+
+def results_of(workers: Sequence[Worker]) -> list[Any]:
+    """Raises the earliest failure at once, for the others may be waiting on the one that failed."""
+    results: dict[Worker, Any] = {}
+    while busy := [worker for worker in workers if worker not in results]:
+        ready, _, _ = select.select(busy, [], [])
+        results |= {worker: worker.result() for worker in ready}
+    return [results[worker] for worker in workers]
 
 
 def _obey(target: str, fd: int) -> None:

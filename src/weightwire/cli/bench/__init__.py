@@ -1,1 +1,1 @@
-"""`weightwire bench`: `run` interleaves the cases, `ends` are the two processes, `table` judges."""
+"""`weightwire bench`. `run` chooses between the `pull` suite and the `sync` suite."""

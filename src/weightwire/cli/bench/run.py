@@ -5,33 +5,47 @@ import sys
 from collections.abc import Sequence
 
 from weightwire.cli.bench import pull, pull_table
+from weightwire.cli.bench.sync import suite as sync
+from weightwire.cli.bench.sync import table as sync_table
 from weightwire.cli.output import say_json
 from weightwire.errors import InvalidInput
 from weightwire.settings import parse_size
 
+SUITES = ("pull", "sync")
 SHAPES = ("dense", "moe")
 
 
 def run_bench(
     shapes: Sequence[str] | None,
-    size: str,
+    size: str | None,
     rounds: int,
     as_json: bool,
     peers: pull.Peers | None = None,
+    *,
+    suite: str = "pull",
+    parts: Sequence[str] | None = None,
 ) -> None:
     if sys.platform != "linux" or not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
         raise InvalidInput("`bench` needs Linux, torch and safetensors: install the `bench` extra")
+    _chosen("suite", [suite], SUITES)
     shapes = _chosen("shape", shapes, SHAPES)
     try:
-        nbytes = parse_size(size)
+        nbytes = None if size is None else parse_size(size)
     except ValueError as error:
         raise InvalidInput(f"--size {size!r} is invalid: {error}") from None
 
-    results = pull.measure(shapes, nbytes, rounds, peers)
+    if suite == "sync":
+        results = sync.measure(_chosen("part", parts, sync.PARTS), shapes, nbytes, rounds)
+        say_results = sync_table.say_results
+    elif parts:
+        raise InvalidInput("Only the sync suite has parts: add `--suite sync`")
+    else:
+        results = pull.measure(shapes, pull.FULL_BYTES if nbytes is None else nbytes, rounds, peers)
+        say_results = pull_table.say_results
     if as_json:
         say_json(results)
     else:
-        pull_table.say_results(results)
+        say_results(results)
 
 
 def _chosen(kind: str, asked: Sequence[str] | None, known: Sequence[str]) -> list[str]:
