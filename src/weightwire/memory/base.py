@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from weightwire.layout.columns import Ints
+from weightwire.layout.columns import Ints, distinct, ints
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.digests import SUM64, XXH3
@@ -92,7 +93,7 @@ class Placement:
 @dataclass(frozen=True, eq=False)
 class Memory:
     placement: Placement
-    owners: Sequence[Any]  # torch storages or numpy arrays.
+    owners: Sequence[Any]  # Either torch storages, or numpy arrays.
 
     @property
     def manifest(self) -> Manifest:
@@ -104,13 +105,12 @@ class Memory:
     def still_allocated(self, rows: Ints) -> bool:
         """False once a storage was resized, which frees memory however many references it has."""
         regions = self.placement.regions
-        places = regions.owner[rows], regions.address[rows], regions.end[rows]
-        for index, start, end in set(zip(*(column.tolist() for column in places), strict=True)):
-            if not isinstance(owner := self.owners[index], np.ndarray):
-                first = owner.data_ptr()
-                if not first <= start <= end <= first + owner.nbytes():
-                    return False
-        return True
+        if isinstance(self.owners[0], np.ndarray):
+            return True
+        rows = distinct(rows)
+        owners = list(map(self.owners.__getitem__, regions.owner[rows].tolist()))
+        first, size = (ints(list(map(methodcaller(m), owners))) for m in ("data_ptr", "nbytes"))
+        return bool(((first <= regions.address[rows]) & (regions.end[rows] <= first + size)).all())
 
     def wait_for_devices(self) -> None:
         """Let the caller's queued kernels finish with this memory before it is read or written."""

@@ -54,6 +54,8 @@ def _xxh3(runs: Ints) -> list[int]:
 
 
 def _xxh3_keeping_gil(block: memoryview) -> int:
+    if len(block) <= _KEEPS_GIL:
+        return xxhash.xxh3_64_intdigest(block)
     state = xxhash.xxh3_64()
     for start in range(0, len(block), _KEEPS_GIL):
         state.update(block[start : start + _KEEPS_GIL])

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightwire.errors import InvalidInput
+from weightwire.layout.columns import Ints
 from weightwire.telemetry import format_bytes
 
 ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
@@ -30,6 +31,19 @@ def array_at(
 ) -> NDArray[Any]:
     """An array of `word`-byte integers over memory that the caller keeps alive."""
     return np.ndarray(shape, _WORDS[word], _PAST_NULL, address - _ORIGIN, strides)
+
+
+def arrays_at(
+    addresses: Ints, shape: tuple[int, ...], word: int, strides: tuple[int, ...] | None = None
+) -> tuple[NDArray[Any], Ints]:
+    """An array whose elements at the returned indices are like `array_at` each address.
+
+    It has an element at every byte between them, so nothing else of it may be touched.
+    """
+    first = int(addresses.min())
+    strides = array_at(first, shape, word, strides).strides
+    count = int(addresses.max()) - first + 1
+    return array_at(first, (count, *shape), word, (1, *strides)), addresses - first
 
 
 def allocate(nbytes: int, *, on_disk: bool = False) -> NDArray[np.uint8]:

@@ -50,7 +50,7 @@ class _Look(NamedTuple):
     lazy: bool  # Some view's values are not its bytes.
 
 
-_recent: deque[tuple[list[str], _Boxes, list[_Look], Placement]] = deque(maxlen=4)
+_recent: deque[tuple[list[str], _Boxes, list[_Look], Placement]] = deque(maxlen=8)
 
 
 def memory_of(named: Mapping[str, Any]) -> Memory:
@@ -119,8 +119,10 @@ def flatten(named: Mapping[str, Any]) -> Rows:
             views: Iterable[tuple[Tensor, tuple[int, ...]]]
             if isinstance(item, dtensor):
                 (views, whole), distributed = boxes_of(name, item, layouts), True
+            elif isinstance(item, Shard) and item.tensor.shape == item.shape:
+                views, whole = [(item.tensor, tuple(item.offset))], tuple(item.global_shape)
             elif isinstance(item, Shard):
-                if item.tensor.shape != item.shape and fault_of(item.tensor):
+                if fault_of(item.tensor):
                     refuse([name], [item.tensor])
                 views, whole = item.boxes(), tuple(item.global_shape)
             else:

@@ -19,6 +19,7 @@ from weightwire.memory.buffers import Buffer, BufferPool
 from weightwire.memory.digests import SUM64, Digests, digest_runs
 from weightwire.memory.host import array_at
 from weightwire.memory.lanes import run_lanes, usable_cores
+from weightwire.memory.packing import copy_small
 from weightwire.memory.regions import HOST, View
 
 _NONE = np.empty(0, dtype=np.int64)
@@ -60,11 +61,14 @@ class Window:
         """The tensor that a run belongs to."""
         return self.memory.manifest.names[int(self._extents.shard[place])]
 
-    def gather(self) -> None:
-        self._copy(into_tensors=False)
+    def gather(self, part: slice | None = None) -> None:
+        staged = self._staged
+        if part is not None:
+            staged = staged[slice(*staged.searchsorted((part.start, part.stop)))]
+        self._copy(staged, into_tensors=False)
 
     def scatter(self) -> None:
-        self._copy(into_tensors=True)
+        self._copy(self._staged, into_tensors=True)
 
     def digests(self, kind: str) -> Digests:
         """Digest each block. Buffer and tensors must agree, as after `gather` or `scatter`."""
@@ -93,14 +97,16 @@ class Window:
             digests.append(sum64_of_parts(parts, len(group), width))
         return np.concatenate(digests)
 
-    def _copy(self, into_tensors: bool) -> None:
+    def _copy(self, staged: Ints, into_tensors: bool) -> None:
         if self.buffer is None:
             return
-        for device, contiguous, places in self._alike(self._staged):
+        for device, contiguous, places in self._alike(staged):
             if device is not None:
                 self._copy_on(device, contiguous, places, into_tensors)
                 continue
-            for _, view, address in self._views(places, self.runs[places, 0]):
+            regions, rows = self._extents.regions, self._extents.row[places]
+            places = places[~copy_small(regions, rows, self.runs[places], into_tensors=into_tensors)]
+            for _, view, address in self._views(places, self.runs[places, 0]) if len(places) else ():
                 tensor, packed = array_at(*view), array_at(address, view.shape, view.word)
                 np.copyto(*((tensor, packed) if into_tensors else (packed, tensor)))
 

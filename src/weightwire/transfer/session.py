@@ -16,6 +16,7 @@ from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.columns import Ints
 from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
+from weightwire.memory.cutting import cut, digest_again
 from weightwire.memory.digests import KINDS, SUM64, Digests
 from weightwire.memory.window import Window, digest_blocks, open_window
 from weightwire.protocol import greeting, selections
@@ -110,10 +111,10 @@ class Session:
         if isinstance(selection, Slices) or not memory.placement.regions.plain:
             self._require_allocated(selection)
         with open_window(memory, selection, self.shop.pool, reach_devices=reach) as window:
-            window.gather()
+            digests = self._gather(selection, window)
             lent = self.transport.one_sided and window.buffer is not None
             data = Data(
-                digests=self._digests(selection, window).tobytes(),
+                digests=digests.tobytes(),
                 lent=lent,
                 progress=self.offer.progress(),
                 waited_seconds=self.waited,
@@ -155,26 +156,27 @@ class Session:
         self._require_unchanged(selection)
         self.channel.send(Reply(intact=True))
 
-    def _digests(self, selection: Selection, window: Window) -> Digests:
+    def _gather(self, selection: Selection, window: Window) -> Digests:
         if not isinstance(selection, Slices):
+            window.gather()
             return self.offer.digests[selection]
-        # In this order, a change at any moment fails either this check or the reader's.
-        digests = window.digests(self.offer.memory.placement.digest_kind)
-        self._require_unchanged(selection)
+        digests, blocks, now = cut(window, selection, self.offer.memory.placement.digest_kind)
+        self._require_same(blocks, now)
         return digests
 
     def _require_allocated(self, selection: Selection) -> None:
         """Touching freed memory from here would kill the whole process."""
         memory = self.offer.memory
-        if not memory.still_allocated(memory.placement.extents(selection).shard):
+        rows = selection.row if isinstance(selection, Slices) else memory.manifest.blocks.row[selection]
+        if not memory.still_allocated(rows):
             raise self._withdraw("a tensor's storage was freed")
 
     def _require_unchanged(self, selection: Selection) -> None:
-        memory, manifest = self.offer.memory, self.offer.memory.manifest
         blocks = np.r_[self._blocks_under(selection)]
-        # A buffer of its own, because the caller may be holding the pool's last.
-        scratch = BufferPool(BLOCK_BYTES, patience=0)
-        now = digest_blocks(memory, memory.placement.digest_kind, scratch, blocks)
+        self._require_same(blocks, digest_again(self.offer.memory, blocks))
+
+    def _require_same(self, blocks: Ints, now: Digests) -> None:
+        manifest = self.offer.memory.manifest
         if len(changed := blocks[now != self.offer.digests[blocks]]):
             raise self._withdraw(f"{manifest.names[manifest.blocks.row[changed[0]]]!r} was changed")
 
