@@ -17,7 +17,7 @@ from weightwire.memory.buffers import BufferPool
 from weightwire.memory.digests import XXH3, Digests, digest_runs
 from weightwire.memory.window import Window, digest_blocks
 
-_STEP_BYTES = 2 << 20  # Packed and digested while it is in the CPU's cache.
+_STEP_BYTES = 1 << 20  # Packed and digested while it is in the CPU's cache.
 
 
 class Cut(NamedTuple):
@@ -40,11 +40,12 @@ def cut(window: Window, slices: Slices, kind: str) -> Cut:
     spanned, by = spread(first, count)[::-1], np.repeat(np.arange(len(count)), count)[::-1]
     last = np.sort(np.unique(spanned, return_index=True)[1])[::-1]
     blocks, due = spanned[last], by[last]
-    runs, of_slices, of_blocks = placement.runs[blocks], [], []
-    for step in batches(window.runs[:, 1], _STEP_BYTES):
-        window.gather(step)
-        of_slices.append(digest_runs(kind, window.runs[step]))
-        of_blocks.append(digest_runs(kind, runs[slice(*due.searchsorted((step.start, step.stop)))]))
+    ends = [step.stop for step in batches(window.runs[:, 1], _STEP_BYTES)]
+    steps = np.split(window.runs, ends), np.split(placement.runs[blocks], due.searchsorted(ends))
+    of_slices, of_blocks = [], []
+    for _, runs, block_runs in zip(window.gather_in_steps(ends), *steps, strict=False):
+        of_slices.append(digest_runs(kind, runs))
+        of_blocks.append(digest_runs(kind, block_runs))
     return Cut(np.concatenate(of_slices), blocks, np.concatenate(of_blocks))
 
 

@@ -16,7 +16,7 @@ _MIN_COUNT = 8
 
 def copy_small(regions: Regions, rows: Ints, runs: Ints, *, into_tensors: bool) -> Bools:
     """Between rows and their runs, for those that are small and whole. Says which those were."""
-    done = (runs[:, 1] == regions.nbytes[rows]) & (runs[:, 1] <= _SMALL_BYTES)
+    done: Bools = (runs[:, 1] == regions.nbytes[rows]) & (runs[:, 1] <= _SMALL_BYTES)
     if np.count_nonzero(done) < _MIN_COUNT:
         return np.zeros_like(done)
     places = np.flatnonzero(done)

@@ -61,14 +61,23 @@ class Window:
         """The tensor that a run belongs to."""
         return self.memory.manifest.names[int(self._extents.shard[place])]
 
-    def gather(self, part: slice | None = None) -> None:
-        staged = self._staged
-        if part is not None:
-            staged = staged[slice(*staged.searchsorted((part.start, part.stop)))]
-        self._copy(staged, into_tensors=False)
+    def gather(self) -> None:
+        self._copy(into_tensors=False)
+
+    def gather_in_steps(self, ends: list[int]) -> Iterator[None]:
+        """For host memory. Pauses each time that the runs before the next end are in place."""
+        regions, rows, starts, _, _ = self._extents
+        left = self._copy_small(self._staged, into_tensors=False)
+        jobs = np.column_stack((left, rows[left], starts[left], self.runs[left]))[::-1].tolist()
+        for end in ends:
+            while jobs and jobs[-1][0] < end:
+                _, row, start, address, length = jobs.pop()
+                for view, place in regions.parts(row, start, length):
+                    np.copyto(array_at(address + place, view.shape, view.word), array_at(*view))
+            yield
 
     def scatter(self) -> None:
-        self._copy(self._staged, into_tensors=True)
+        self._copy(into_tensors=True)
 
     def digests(self, kind: str) -> Digests:
         """Digest each block. Buffer and tensors must agree, as after `gather` or `scatter`."""
@@ -97,18 +106,23 @@ class Window:
             digests.append(sum64_of_parts(parts, len(group), width))
         return np.concatenate(digests)
 
-    def _copy(self, staged: Ints, into_tensors: bool) -> None:
+    def _copy(self, into_tensors: bool) -> None:
         if self.buffer is None:
             return
-        for device, contiguous, places in self._alike(staged):
+        for device, contiguous, places in self._alike(self._staged):
             if device is not None:
                 self._copy_on(device, contiguous, places, into_tensors)
                 continue
-            regions, rows = self._extents.regions, self._extents.row[places]
-            places = places[~copy_small(regions, rows, self.runs[places], into_tensors=into_tensors)]
-            for _, view, address in self._views(places, self.runs[places, 0]) if len(places) else ():
+            if not len(places := self._copy_small(places, into_tensors)):
+                continue
+            for _, view, address in self._views(places, self.runs[places, 0]):
                 tensor, packed = array_at(*view), array_at(address, view.shape, view.word)
                 np.copyto(*((tensor, packed) if into_tensors else (packed, tensor)))
+
+    def _copy_small(self, places: Ints, into_tensors: bool) -> Ints:
+        """Returns the places that are left."""
+        regions, rows = self._extents.regions, self._extents.row[places]
+        return places[~copy_small(regions, rows, self.runs[places], into_tensors=into_tensors)]
 
     def _copy_on(self, device: Any, contiguous: bool, places: Ints, into_tensors: bool) -> None:
         from weightwire.memory.device import copies_runs, copy_all, copy_runs, on_device, on_host

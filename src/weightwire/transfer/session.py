@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.columns import Ints
 from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
 from weightwire.memory.cutting import cut, digest_again
 from weightwire.memory.digests import KINDS, SUM64, Digests
-from weightwire.memory.window import Window, digest_blocks, open_window
+from weightwire.memory.window import Window, open_window
 from weightwire.protocol import greeting, selections
 from weightwire.protocol.names import show
 from weightwire.protocol.peer_pb2 import Data, Refusal, Reply, Request
@@ -167,7 +166,11 @@ class Session:
     def _require_allocated(self, selection: Selection) -> None:
         """Touching freed memory from here would kill the whole process."""
         memory = self.offer.memory
-        rows = selection.row if isinstance(selection, Slices) else memory.manifest.blocks.row[selection]
+        rows = (
+            selection.row
+            if isinstance(selection, Slices)
+            else memory.manifest.blocks.row[selection]
+        )
         if not memory.still_allocated(rows):
             raise self._withdraw("a tensor's storage was freed")
 

@@ -59,12 +59,12 @@ class Trainer(_Rank):
     def build(self, server: str, folder: str, shape: str, nbytes: int, rank: int) -> dict[str, int]:
         self._join(folder, rank, TRAINERS)
         self._clients = dict.fromkeys(TRANSPORTS, connect(server, "auto"))  # Readers choose.
-        self._module = module = _on_meta(shapes_of(shape, nbytes))
+        module = _on_meta(shapes_of(shape, nbytes))
         for layer in module.get_submodule("model.layers").children():
             fully_shard(layer, mesh=self._mesh)
         fully_shard(module, mesh=self._mesh)
         module.to_empty(device="cpu")
-        state = module.state_dict()
+        self._state = state = module.state_dict()  # Once, for every method alike.
         local = {name: dtensor.to_local() for name, dtensor in state.items()}
         self._model = Model(shape, nbytes, lambda _, size: chunk(size, 0, rank, TRAINERS), local)
         bridge = None if rank else self._bridge(0)
@@ -81,7 +81,7 @@ class Trainer(_Rank):
         shutil.rmtree(self._checkpoint, ignore_errors=True)
 
     def _use_weightwire(self, transport: str, version: str) -> ww.Report:
-        with self._clients[transport].publish(MODEL_NAME, version, self._module) as holding:
+        with self._clients[transport].publish(MODEL_NAME, version, self._state) as holding:
             holding.wait_for_readers(READERS)
         return holding.report
 
