@@ -1,6 +1,7 @@
 """Versions of several ranks: when they are complete, and what they never mix with."""
 
 import json
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -228,3 +229,59 @@ def test_a_rank_dies_in_mid_pull(connect, spawn_many, server, model, spare):
         holding = reader.pull(model, "1")
     assert_same_bytes(holding.tensors, whole)
     assert holding.report.wire_bytes == holding.report.nbytes
+
+
+def test_ranks_that_are_known_to_disagree_are_refused_even_once_one_has_gone(connect, model):
+    into = blanked({"w": torch.zeros(4, 5)})
+    with published(connect(), model, [{"w": state["w"].tensor} for state in states()]) as holdings:
+        for holding in holdings[:2]:
+            holding.release()
+        with pytest.raises(ww.Unavailable, match="ranks 0-1 of 3 released it"):
+            connect().pull(model, "1", into, timeout=0.2)
+    assert is_blank(into)
+
+
+def test_wait_passes_over_versions_that_nobody_can_supply(connect, model):
+    trainer, worker = connect(), connect()
+    trainer.publish(model, "1", weights())
+    trainer.publish(model, "2", weights()).release()
+    with published(trainer, model, states(), "3") as holdings:
+        assert worker.wait(model) == "3"
+        holdings[0].release()
+        assert worker.wait(model) == "1"
+        publish(trainer, model, 0, version="4")
+        for after in "14":
+            with pytest.raises(ww.Unavailable, match="of '4', run 'a' lacks ranks 1-2"):
+                worker.wait(model, after, timeout=0)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_released_name_is_free_even_if_one_ranks_bytes_are_the_same(connect, model, order):
+    client = connect()
+    with published(client, model, states(ranks=2), run="a"):
+        connect().pull(model, "1", serve=False)
+    holdings = [publish(client, model, rank, step=rank, ranks=2) for rank in order]
+    for holding in holdings:
+        with pytest.raises(ww.Unavailable, match="read by 0 of 1"):
+            holding.wait_for_readers(1, timeout=0)
+    values = connect().pull(model, "1").tensors["w"]
+    assert torch.equal(values, torch.cat((weights(0)["w"][:6], weights(1)["w"][6:])))
+
+
+def test_a_later_run_may_hold_the_same_bytes_in_another_order(connect, model):
+    with published(connect(), model, states()):
+        pass
+    with published(connect(), model, [dict(reversed(state.items())) for state in states()]):
+        assert_same_bytes(connect().pull(model, "1").tensors, weights())
+
+
+@pytest.mark.parametrize("hard", [60, 1000])
+def test_more_ranks_than_the_reader_may_open_files(connect, spawn, server, model, hard):
+    reader, ranks = spawn(server), [{f"w{rank}": torch.ones(3)} for rank in range(64)]
+    resource.prlimit(reader.process.pid, resource.RLIMIT_NOFILE, (60, hard))
+    with published(connect(), model, ranks):
+        if hard < len(ranks):
+            with pytest.raises(ww.InvalidInput, match=r"64 holders .* `ulimit -n`"):
+                reader.call("pull", model, "1")
+        else:
+            assert reader.call("pull", model, "1")["wire_bytes"] == 64 * 12

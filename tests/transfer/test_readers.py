@@ -55,8 +55,12 @@ def test_with_no_count_it_waits_for_those_who_hold_an_earlier_version(connect, m
     first = trainer.publish(model, "1", weights(1))
     first.wait_for_readers(timeout=0)
     worker.pull(model, "1", into, serve=serve)
-    trainer.pull(model, "1")  # It cannot read while it waits, so it does not wait for itself.
+    trainer.pull(
+        model, trainer.wait(model)
+    )  # It cannot read while it waits, so it does not wait for itself.
 
+    trainer.wait(model)
+    trainer._node.following.tell(model)
     second = trainer.publish(model, "2", weights(2))
     assert is_waiting_for(second, "worker")
     third = trainer.publish(model, "3", weights(3))

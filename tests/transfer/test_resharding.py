@@ -11,6 +11,7 @@ from tests.support.devices import DEVICE_PAIRS, passing_tensors_on, torch_device
 from tests.support.layouts import assert_same_bytes, blank_like, noise
 from tests.support.sharding import assert_holds, blanked, indexed, is_blank, part, published
 from weightwire import Shard
+from weightwire.memory import gil
 
 HEADS, KV_HEADS, HEAD, HIDDEN = 8, 2, 3, 10
 ATTENTION = indexed(
@@ -241,3 +242,16 @@ def test_workers_in_another_layout_supply_a_version_whose_trainers_have_gone(con
         for rank in range(2):
             connect().pull(model, "1", {n: part(t * 0, (1, 2, rank)) for n, t in BIG.items()})
     sync(connect(), model, rows_of_big(2), BIG)
+
+
+@pytest.mark.parametrize("contended", [False, True])
+@pytest.mark.parametrize("shape", [(40, 64), (3000, 1024)])
+def test_a_slice_of_changed_bytes_is_refused(connect, model, shape, contended, monkeypatch):
+    monkeypatch.setattr(gil, "is_contended", lambda: contended)
+    whole = {f"w{n}": torch.ones(shape, dtype=torch.int16) for n in range(10)}
+    into = {name: part(tensor * 0, (1, 2, 1)) for name, tensor in whole.items()}
+    for place in (0, -1):
+        connect().publish(model, str(place), whole)
+        whole["w7"][place, -1] += 1
+        with pytest.raises(ww.TransferFailed, match="'w7' was changed"):
+            connect().pull(model, str(place), into, timeout=0)

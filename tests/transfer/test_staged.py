@@ -62,6 +62,8 @@ def test_a_cast_from_several_ranks_into_shards(connect, model):
     with published(connect(), model, [{"w": part(whole["w"], (0, 4, r))} for r in range(4)]):
         holding = connect().pull(model, "1", into, staged=True, cast=True)
     assert is_blank(into)
+    with pytest.raises(ww.InvalidInput, match="call apply"):
+        holding.tensors  # noqa: B018
     holding.apply()
     assert_holds(into, whole)
 

@@ -1,3 +1,4 @@
+import itertools
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support import layouts
 from tests.support.layouts import assert_same_bytes, plain
 from tests.support.sharding import indexed, part, published
 from tests.support.waiting import eventually
+from weightwire.telemetry import progress_listener
 
 LAYERS = [f"model.layers.{n}.w" for n in range(12)]
 WHOLE = indexed(
@@ -121,3 +123,19 @@ def test_a_stream_that_is_dropped_lets_go_and_does_not_count(connect, model):
     holding.wait_for_readers()
     with pytest.raises(ww.Unavailable, match="read by 0 of 1"):
         holding.wait_for_readers(1, timeout=0)
+
+
+def test_a_stream_may_be_collected_on_its_own_threads(connect, model):
+    holding, streams, yielded = connect().publish(model, "1", plain()), [], threading.Event()
+    pieces = itertools.count()
+
+    def drop_in_the_second_batch(done, total):
+        if done == total and next(pieces) == 1 and yielded.wait(20):
+            streams.clear()
+
+    previous = progress_listener.set(drop_in_the_second_batch)
+    streams.append(connect(buffer_bytes="8MiB").stream(model, "1"))
+    next(streams[0])
+    progress_listener.reset(previous)
+    yielded.set()
+    eventually(lambda: not streams and not holding._offer.pulls)

@@ -13,8 +13,8 @@ is rewritten on every announcement: of two racing publishers, the second always 
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
+from itertools import islice
 
 import xxhash
 
@@ -24,9 +24,9 @@ from weightwire.coordinator.keys import holder_key, key_of, record_key
 from weightwire.coordinator.ranks import Ranks, Rivalled, has_share, record_of
 from weightwire.coordinator.readers import Readers, as_seen_from
 from weightwire.coordinator.stores.base import ABSENT, Store
+from weightwire.coordinator.watching import SharedLooks, watch
 from weightwire.protocol import coordinator_pb2 as pb
-from weightwire.protocol.directory_client import MAX_WATCH_SECONDS
-from weightwire.protocol.names import check_text, checked_name
+from weightwire.protocol.names import check_text, checked_name, storage_content
 
 _GRACE_LEASES = 15
 _HEARTBEATS_PER_LEASE = 4
@@ -34,7 +34,6 @@ _HISTORY_SECONDS = 30 * 86400.0  # How long tombstones, stamps and clocks last.
 _REMEMBERED_REQUESTS = 16
 _LOAD_STEP = 0.02
 _MAX_NAMED = 64
-_T = TypeVar("_T")
 _Verdict = tuple["pb.AnnounceReply.Outcome", pb.Record]
 
 
@@ -48,6 +47,7 @@ class Directory:
         self._heartbeat = lease / _HEARTBEATS_PER_LEASE
         self._readers = Readers(store, lease, self._tick)
         self._followers = Followers(store, lease)
+        self._looks = SharedLooks()
         self._ranks, self._gathering = Ranks(store, lease), threading.Lock()
 
     def announce(self, request: pb.AnnounceRequest) -> pb.AnnounceReply:
@@ -125,8 +125,8 @@ class Directory:
             return reply
 
         prefixes = (record_key(name), holder_key(name))
-        reply = self._watch(
-            prefixes, request.wait_seconds, look, lambda r: r.tag != request.seen_tag
+        reply = watch(
+            self._store, prefixes, request.wait_seconds, look, lambda r: r.tag != request.seen_tag
         )
         if not reply.version.holders:
             reply.incomplete.extend(self._ranks.incomplete(name.model, name.version, name.variant))
@@ -153,17 +153,13 @@ class Directory:
         model = check_text("model", request.model)
 
         def look() -> pb.NextReply:
-            records = [record for record in self._records(model) if not record.name.variant]
-            after = request.after_stamp
-            if not after and request.after:
-                live = (record.stamp for record in records if record.name.version == request.after)
-                entry = self._store.get(key_of("stamps", model, request.after))
-                after = next(live, int(entry.value) if entry else 0)
-            later = [record for record in records if record.stamp > after]
-            return pb.NextReply(record=later[-1] if later else None, after_stamp=after)
+            question = (model, request.after, request.after_stamp)
+            return self._looks.ask(question, lambda: self._next(*question))
 
         prefixes = (key_of("records", model),)
-        return self._watch(prefixes, request.wait_seconds, look, lambda r: r.HasField("record"))
+        return watch(
+            self._store, prefixes, request.wait_seconds, look, lambda r: r.HasField("record")
+        )
 
     def list(self, request: pb.ListRequest) -> pb.ListReply:
         scope = [request.model] if request.model else []
@@ -193,7 +189,9 @@ class Directory:
                 return pb.TallyReply(
                     done=self._followers.finished(name.model, stamp) >= request.count
                 )
-            return pb.TallyReply(done=not self._followers.awaited(name, stamp, request.client_id))
+            return pb.TallyReply(
+                done=not any(self._followers.awaited(name, stamp, request.client_id))
+            )
 
         prefixes = (
             record_key(name),
@@ -201,16 +199,39 @@ class Directory:
             key_of("tombstones", name.model, name.version),
             *self._followers.prefixes(name.model),
         )
-        reply = self._watch(prefixes, request.wait_seconds, look, lambda r: r.done or r.retired)
+        reply = watch(
+            self._store, prefixes, request.wait_seconds, look, lambda r: r.done or r.retired
+        )
         if not reply.done:
             self._explain(request, reply)
         return reply
+
+    def _next(self, model: str, after: str, stamp: int) -> pb.NextReply:
+        records = [record for record in self._records(model) if not record.name.variant]
+        if after and not stamp:
+            live = (record.stamp for record in records if record.name.version == after)
+            entry = self._store.get(key_of("stamps", model, after))
+            stamp = next(live, int(entry.value) if entry else 0)
+        # One that is still incomplete will be no earlier than any of its ranks.
+        runs = self._ranks.incomplete(model, after, "") if after and not stamp else []
+        floor = max((holder.rank.since for run in runs for holder in run.holders), default=stamp)
+        later = (record for record in reversed(records) if record.stamp > floor)
+        return pb.NextReply(record=next(filter(self._has_source, later), None), after_stamp=stamp)
+
+    def _has_source(self, record: pb.Record) -> bool:
+        """A worker that joins between two steps must wait for the next, and not for the last."""
+        if record.content == storage_content(record.name.version):
+            return True
+        contents = {holder.rank.content for holder in self._holders_of(record)}
+        return "" in contents or (bool(contents) and contents >= {s.content for s in record.shares})
 
     def _explain(self, request: pb.TallyRequest, reply: pb.TallyReply) -> None:
         claim, name = request.claim, request.claim.name
         if stamp := claim.stamp or self._stamp_of(claim):
             reply.finished = self._followers.finished(name.model, stamp)
-            reply.awaited[:] = self._followers.awaited(name, stamp, request.client_id)[:_MAX_NAMED]
+            reply.awaited[:] = islice(
+                self._followers.awaited(name, stamp, request.client_id), _MAX_NAMED
+            )
         for version in self._ranks.incomplete(name.model, name.version, name.variant):
             if version.record.run == claim.rank.run:
                 reply.missing_ranks[:] = version.missing_ranks
@@ -222,11 +243,11 @@ class Directory:
         return record.stamp if not claim.HasField("rank") or self._is_of(record, claim) else 0
 
     def _is_of(self, record: pb.Record, claim: pb.Claim) -> bool:
-        """A rank of another run belongs only once that run is complete too, with the same bytes."""
+        """Whether the rank was among those that completed it, or has been listed for it since."""
         if not has_share(record, claim.rank):
             return False
-        key = holder_key(claim.name, claim.holder_id)
-        return record.run == claim.rank.run or self._store.get(key) is not None
+        was_there = record.run == claim.rank.run and claim.rank.since <= record.stamp
+        return was_there or self._store.get(holder_key(claim.name, claim.holder_id)) is not None
 
     def _gather(self, request: pb.AnnounceRequest) -> _Verdict:
         name, rank = request.record.name, request.holder.rank
@@ -235,11 +256,17 @@ class Directory:
         if rank.since <= retired:
             return pb.AnnounceReply.RETIRED, request.record
         if (current := self._record(name)) is not None:
-            if not has_share(current, rank):
-                if self._holders_of(current):
-                    return pb.AnnounceReply.TAKEN, current
-            elif self._is_of(current, pb.Claim(name=name, holder_id=request.holder.id, rank=rank)):
+            if self._is_of(current, pb.Claim(name=name, holder_id=request.holder.id, rank=rank)):
+                if self._store.renew(holder_key(name, request.holder.id), self._lease):
+                    self._store.renew(record_key(name), self._grace)
+                    return pb.AnnounceReply.ACCEPTED, current
                 return self._enter(current, [request.holder])
+            matches = has_share(current, rank)
+            # A rank of another run belongs only once that is complete too, with the same bytes.
+            if (not matches or current.run == rank.run) and self._holders_of(current):
+                if matches:
+                    return self._enter(current, [request.holder])
+                return pb.AnnounceReply.TAKEN, current
         try:
             run = self._ranks.add(request, retired)
         except Rivalled:
@@ -380,18 +407,3 @@ class Directory:
             )
             for record in records
         ]
-
-    def _watch(
-        self,
-        prefixes: Sequence[str],
-        seconds: float,
-        look: Callable[[], _T],
-        is_news: Callable[[_T], bool],
-    ) -> _T:
-        deadline = time.monotonic() + (min(seconds, MAX_WATCH_SECONDS) if seconds > 0 else 0)
-        with self._store.watch(prefixes) as changed:
-            while not is_news(answer := look()) and changed.wait(deadline - time.monotonic()):
-                if time.monotonic() >= deadline:
-                    return look()
-                changed.clear()
-        return answer

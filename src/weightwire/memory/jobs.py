@@ -22,8 +22,9 @@ def place_in_job() -> tuple[int, int]:
 def run_of_job() -> str:
     """A nonce that the first rank to ask leaves in the job's store, for the others to find."""
     if (run := _runs.get(world := dist.group.WORLD)) is None:
-        # torchrun keeps its store when it restarts the workers.
-        key = f"weightwire/run/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        # torchrun keeps its store when it restarts the workers, but each node counts for itself.
+        one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
+        key = f"weightwire/run/{os.environ.get('TORCHELASTIC_RESTART_COUNT') if one_node else ''}"
         try:
             store = dist.distributed_c10d._get_default_store()
             run = _runs[world] = bytes(store.compare_set(key, "", uuid.uuid4().hex)).decode()

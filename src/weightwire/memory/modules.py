@@ -47,12 +47,18 @@ def _refuse_copies(module: nn.Module, state: dict[str, Any]) -> None:
     own: list[Tensor] = [*module.parameters(), *module.buffers()]
     known = set(map(id, own))
     others = {
-        name: value
+        name: local
         for name, value in state.items()
-        if id(value) not in known and isinstance(value, Tensor) and not fault_of(value)
+        if id(value) not in known
+        and isinstance(value, Tensor)
+        and not fault_of(local := _local(value))
     }
     if others:
-        storages = {tensor.untyped_storage().data_ptr() for tensor in own if not fault_of(tensor)}
+        storages = {
+            tensor.untyped_storage().data_ptr()
+            for tensor in map(_local, own)
+            if not fault_of(tensor)
+        }
         copies = [
             repr(name)
             for name, tensor in others.items()
@@ -63,3 +69,8 @@ def _refuse_copies(module: nn.Module, state: dict[str, Any]) -> None:
                 f"The module's state_dict() gives copies of {first_few(copies)}, so writing them "
                 "would not change the module: pass a mapping of the tensors that it computes with"
             )
+
+
+def _local(tensor: Tensor) -> Tensor:
+    local: Tensor = getattr(tensor, "_local_tensor", tensor)  # A DTensor has no memory itself.
+    return local

@@ -181,5 +181,5 @@ class Following:
             held=interest.held.values(),
             wanted=interest.wanted,
             waits_after=int(min(waits)) if waits else None,
-            finished=interest.finished,
+            finished=sorted(interest.finished),
         )

@@ -65,7 +65,6 @@ class Holding:
                 clock.facts["nbytes"] = self.report.nbytes
                 given, self._offer = self._staged.apply(self._offer, clock)
                 self._staged, self._tensors = None, given.named.copy
-                self.__dict__.pop("tensors", None)
                 self._token = self._node.following.hold(self._record, self._offer)
             stages = {key: self.report.stages[key] + more for key, more in clock.stop().items()}
             self.report = replace(self.report, seconds=sum(stages.values()), stages=stages)

@@ -35,7 +35,7 @@ from weightwire.transport.channel import LinkError
 log = logging.getLogger(__name__)
 
 _MANIFEST_ROWS = 2 * MAX_SHARDS  # Counted in rows, as a reader of many ranks has one for each.
-_LEAST_ROWS = 1000
+_LEAST_ROWS = 200
 
 
 class Node:

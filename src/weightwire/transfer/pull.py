@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from weightwire.errors import Conflict, InvalidInput, Unavailable
 from weightwire.fabric.bypass import COMPLETE
@@ -20,6 +20,7 @@ from weightwire.memory.arena import allocate_for, as_tensors
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import XXH3
 from weightwire.protocol.coordinator_pb2 import Name, Record
+from weightwire.protocol.names import show
 from weightwire.storage.base import Origin
 from weightwire.telemetry import Operation
 from weightwire.transfer import aliasing, claims
@@ -75,7 +76,13 @@ def pull(
     clock.facts |= facts_of(report)
     tensors: Callable[[], Mapping[str, Any]]
     tensors = partial(as_tensors, fill.memory) if given is None else given.named.copy
+    if staged is not None:
+        tensors = partial(_refuse_unapplied, name)
     return Holding(node, record, offer, tensors, report, token=token, staged=staged)
+
+
+def _refuse_unapplied(name: Name) -> NoReturn:
+    raise InvalidInput(f"The tensors do not have {show(name)}: call apply() first")
 
 
 def _can_serve(node: Node, sources: Sources) -> bool:

@@ -21,17 +21,35 @@ from weightwire.transport.channel import LinkError
 _MAX_ASKING = 32
 
 
-def catalog_of_ranks(record: Record, found: list[Source], node: Node) -> Manifest | None:
+def catalog_of_ranks(
+    record: Record, swarm: Swarm, found: list[Source], node: Node
+) -> Manifest | None:
     """`None` until the manifest of every rank is known, from now or from an earlier version."""
     at_hand = {source.manifest.digest: source.manifest for source in found}
+    # A later run may hold the same bytes in another order, and so under another manifest.
+    digests = {share.content: [share.manifest] for share in record.shares}
+    for member in swarm.members.values():
+        digests.get(member.rank.content, []).append(member.manifest)
     ranks: dict[str, tuple[int, Manifest]] = {}
     for number, share in enumerate(record.shares):
         if share.content not in ranks:
-            known = node.known_manifest(share.manifest)
-            if (manifest := at_hand.get(share.manifest) if known is None else known) is None:
+            known = (
+                at_hand.get(each) or node.known_manifest(each) for each in digests[share.content]
+            )
+            if (manifest := next((each for each in known if each is not None), None)) is None:
                 return None
             ranks[share.content] = number, manifest
     return survey_of(tuple(ranks.values()))
+
+
+def has_unheard_rival(record: Record, ranks: Mapping[Source, Rank]) -> bool:
+    """Whether a rank that is not open has the very shards of one that is, with other bytes.
+
+    They are then known to disagree, and only both together can show on which tensors.
+    """
+    heard = {rank.content for rank in ranks.values()}
+    manifests = {source.manifest.digest for source in ranks}
+    return any(s.manifest in manifests and s.content not in heard for s in record.shares)
 
 
 def require_agreement(needs: Needs, ranks: Mapping[Source, Rank]) -> dict[Source, LinkError]:

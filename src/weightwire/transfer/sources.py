@@ -24,10 +24,17 @@ from weightwire.protocol.directory_client import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show
 from weightwire.storage.base import Origin
 from weightwire.telemetry import Stage, Stopwatch
+from weightwire.transfer.connections import make_room_for
 from weightwire.transfer.dialer import Dialer
 from weightwire.transfer.feeds import Feeds
 from weightwire.transfer.node import Node
-from weightwire.transfer.ranks import catalog_of_ranks, ranks_awaited, ranks_gone, require_agreement
+from weightwire.transfer.ranks import (
+    catalog_of_ranks,
+    has_unheard_rival,
+    ranks_awaited,
+    ranks_gone,
+    require_agreement,
+)
 from weightwire.transfer.relay import Relay
 from weightwire.transfer.results import Report, SourceReport
 from weightwire.transfer.roster import Roster
@@ -116,12 +123,13 @@ class Sources:
                 return True
             if (plan := self._draft(ledger, found)) is None:
                 return None
+            ranks = self._ranks_among([s for s in found if ledger.may_gain_from(s.manifest)])
             with self.clock.during("digests"):
-                failures = require_agreement(ledger.needs, self._ranks_among(found))
+                failures = require_agreement(ledger.needs, ranks)
             for source, error in failures.items():
                 self.drop(source, error)
                 self.wake()
-            if failures:
+            if failures or (not self.began_writing and has_unheard_rival(self.record, ranks)):
                 return None
             ledger.adopt(plan)
             return True
@@ -231,7 +239,7 @@ class Sources:
             )
             if catalog is None and found and self.record.shares:
                 with self.clock.during("planning"):
-                    return catalog_of_ranks(self.record, found, self._node)
+                    return catalog_of_ranks(self.record, self.roster.swarm, found, self._node)
             return catalog
 
         def is_needed(held: Manifest | None) -> bool:
@@ -293,15 +301,17 @@ class Sources:
             return False
         shunned = None
         while shunned != (shunned := self._feeds.shunned()):
-            for holder in worth_dialling(
+            chosen = worth_dialling(
                 self.roster.me,
                 self.record,
                 self.roster.swarm,
-                self._dialer.in_hand(),
+                in_hand := self._dialer.in_hand(),
                 shunned,
                 lambda digest: may_help(self._node.known_manifest(digest)),
                 anyone_will_do=self._wants_catalog,
-            ):
+            )
+            make_room_for(len(in_hand) + len(chosen))
+            for holder in chosen:
                 self._dial(holder)
         return True
 

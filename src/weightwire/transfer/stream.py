@@ -1,11 +1,11 @@
 """Streaming: one pull, whose destination is made a batch at a time and handed out as it fills."""
 
-import contextlib
 import contextvars
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -57,36 +57,52 @@ class _Stream:
     def __init__(self, node: Node, name: Name, device: "torch.device") -> None:
         self._node, self._name, self._device = node, name, device
         self._yielded = False
+        self._aliases: dict[str, list[str]] = {}
 
     def run(self, names: list[str] | None, timeout: float) -> Iterator[_Named]:
-        node, name = self._node, self._name
         # This ends with the last read, so a slow or absent caller delays no publisher after that.
-        with contextlib.ExitStack() as reading:
-            clock = reading.enter_context(operation("stream", "discovery", name))
-            reading.enter_context(node.following.wanting(name))
-            sources = reading.enter_context(Sources(node, name, None, timeout, clock))
-            ledger, aliases = self._plan(sources, names)
-            wanted = ledger.needs.wanted
-            size = node.settings.buffer_bytes // _BATCHES_PER_BUFFER
-            ready: list[_Named] = []
-            for batch in batches(wanted.own_bytes, size):
-                clock.switch("staging")
-                tensors, fill = self._allocate(ledger, batch)
-                clock.switch("apply")
-                with _beside(partial(self._fetch, fill, sources), sources.cancel):
-                    yield from self._hand_out(ready, aliases)
-                ready = tensors
-            clock.switch("publication")
-            sources.close()
-            node.remember_stamp(sources.record)
-            node.following.finish(sources.record)
-            node.following.tell(name.model)
-            clock.facts |= facts_of(sources.report(wanted.nbytes, {}))
-        yield from self._hand_out(ready, aliases)
+        with ExitStack() as reading:
+            try:
+                last = yield from self._read(reading, names, timeout)
+            except GeneratorExit:
+                # The collector may drop a stream on any thread, even one that clean-up waits for.
+                finish = partial(reading.pop_all().__exit__, GeneratorExit, GeneratorExit(), None)
+                if not sys.is_finalizing():
+                    threading.Thread(target=finish, name="weightwire-ahead", daemon=True).start()
+                raise
+        yield from self._hand_out(last)
 
-    def _plan(
-        self, sources: Sources, names: list[str] | None
-    ) -> tuple[Ledger, dict[str, list[str]]]:
+    def _read(
+        self, reading: ExitStack, names: list[str] | None, timeout: float
+    ) -> Generator[_Named, None, list[_Named]]:
+        """Yields all batches but the last, which it returns."""
+        node, name = self._node, self._name
+        clock = reading.enter_context(operation("stream", "discovery", name))
+        reading.enter_context(node.following.wanting(name))
+        sources = reading.enter_context(Sources(node, name, None, timeout, clock))
+        ledger, ahead = self._plan(sources, names), _Ahead()
+        reading.callback(ahead.wait)
+        reading.callback(sources.cancel)
+        wanted, size = ledger.needs.wanted, node.settings.buffer_bytes // _BATCHES_PER_BUFFER
+        ready: list[_Named] = []
+        for batch in batches(wanted.own_bytes, size):
+            clock.switch("staging")
+            tensors, fill = self._allocate(ledger, batch)
+            clock.switch("apply")
+            ahead.start(partial(fetch, fill, sources, is_main=False))
+            yield from self._hand_out(ready)
+            with failing_loudly(lambda: self._yielded):
+                ahead.finish()
+            ready = tensors
+        clock.switch("publication")
+        sources.close()
+        node.remember_stamp(sources.record)
+        node.following.finish(sources.record)
+        node.following.tell(name.model)
+        clock.facts |= facts_of(sources.report(wanted.nbytes, {}))
+        return ready
+
+    def _plan(self, sources: Sources, names: list[str] | None) -> Ledger:
         """Of a tied group, only the first name is read. The others are its aliases."""
         me = sources.roster.me
         me.manifest, me.nbytes = me.id.encode(), sources.record.nbytes  # No relay has our order.
@@ -104,7 +120,8 @@ class _Stream:
         ledger = Ledger(needs_of(wanted, catalog if groups else wanted, False, False))
         sources.cover(ledger)
         sources.began_writing = True
-        return ledger, {group[0]: group[1:] for group in groups.values() if group[1:]}
+        self._aliases = {group[0]: group[1:] for group in groups.values() if group[1:]}
+        return ledger
 
     def _allocate(self, ledger: Ledger, batch: slice) -> tuple[list[_Named], Fill]:
         """On the caller's thread, whose stream may still be using what the allocator hands back."""
@@ -120,43 +137,43 @@ class _Stream:
         fill.want(ledger, batch.start)
         return list(zip(names, tensors, strict=True)), fill
 
-    def _fetch(self, fill: Fill, sources: Sources) -> None:
-        with failing_loudly(lambda: self._yielded):
-            fetch(fill, sources, is_main=False)
-
-    def _hand_out(self, ready: list[_Named], aliases: dict[str, list[str]]) -> Iterator[_Named]:
+    def _hand_out(self, ready: list[_Named]) -> Iterator[_Named]:
         ready.reverse()
         while ready:
             name, tensor = ready.pop()
-            copies = [(alias, tensor.clone()) for alias in aliases.get(name, ())]
+            copies = [(alias, tensor.clone()) for alias in self._aliases.get(name, ())]
             self._yielded = True
             yield name, tensor
             yield from copies
 
 
-@contextlib.contextmanager
-def _beside(work: Callable[[], None], cancel: Callable[[], None]) -> Iterator[None]:
-    """Run `work` on a thread during the block, and never past it."""
-    failures: list[BaseException] = []
-    over = threading.Event()
+class _Ahead:
+    """One piece of work at a time, on a thread that does not keep the process from exiting."""
 
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:  # noqa: BLE001  The caller raises it.
-            failures.append(error)
-        over.set()
+    def __init__(self) -> None:
+        self._over = threading.Event()
+        self._over.set()
+        self._failures: list[BaseException] = []
 
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(run,), name="weightwire-ahead", daemon=True).start()
-    try:
-        yield
-        over.wait()
-    except BaseException:
-        cancel()
-        if not sys.is_finalizing():  # Daemon threads have stopped by then.
-            over.wait()
-        failures.clear()
-        raise
-    if failures:
-        raise failures.pop()
+    def start(self, work: Callable[[], None]) -> None:
+        over, failures = threading.Event(), self._failures
+
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:  # noqa: BLE001  `finish` raises it.
+                failures.append(error)
+            over.set()
+
+        within = contextvars.copy_context().run
+        threading.Thread(target=within, args=(run,), name="weightwire-ahead", daemon=True).start()
+        self._over = over
+
+    def finish(self) -> None:
+        self._over.wait()
+        if self._failures:
+            raise self._failures.pop()
+
+    def wait(self) -> None:
+        self._over.wait()
+        self._failures.clear()  # Their tracebacks keep tensors alive.
