@@ -17,7 +17,7 @@ demo: $(READY)
 	$(RUN) -m weightwire demo
 
 test: $(READY)
-	$(RUN) -m pytest -m "not gpu" -n 2 --dist loadfile --ignore tests/rl
+	$(RUN) -m pytest -m "not gpu" -n 3 --dist loadfile --ignore tests/rl
 
 test-rl: .venv/ready-rl
 	$(RUN) -m pytest -m "not gpu" tests/rl

@@ -1,4 +1,4 @@
-"""One rank's view of a job. Nothing here communicates, so torch's own fake backend stands for it."""
+"""One rank's view of a job. Nothing here communicates, so torch's fake backend stands for it."""
 
 import itertools
 

@@ -52,10 +52,11 @@ def test_partial_holders_serve_together_and_a_gap_is_refused(connect, model):
 def test_published_shards_must_tile_their_tensor(connect, model):
     whole = layouts.noise((6, 4))
     top, bottom = ww.Shard(whole[:2], (0, 0), (6, 4)), ww.Shard(whole[2:], (2, 0), (6, 4))
-    for shards, fault in (([top], "gap"), ([top, bottom, bottom], "overlap")):
+    again = ww.Shard(whole[2:].clone(), (2, 0), (6, 4))
+    for shards, fault in (([top], "gap"), ([top, bottom, again], "overlap")):
         with pytest.raises(ww.InvalidInput, match=rf"'w'\[2:6, 0:4\]: pass shards with no {fault}"):
             connect().publish(model, "1", {"w": shards})
-    connect().publish(model, "1", {"w": [bottom, top]})
+    connect().publish(model, "1", {"w": [bottom, top, bottom]})
     assert_same_bytes(connect().pull(model, "1").tensors, {"w": whole})
 
 
