@@ -32,7 +32,7 @@ def carry_out(plan, parcels, held, wanted, max_bytes=2 * BLOCK_BYTES):
         asked = selections.decode(selections.encode(piece.held), held.manifest)
         with (
             open_window(held, asked, POOL) as source,
-            open_window(wanted, piece.wanted, POOL) as ours,
+            open_window(wanted, plan.wanted.take(piece.parcels), POOL) as ours,
         ):
             source.gather()
             for (origin, length), (address, room) in zip(source.runs, ours.runs, strict=True):

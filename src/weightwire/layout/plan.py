@@ -15,6 +15,7 @@ import numpy as np
 from weightwire.layout.blocks import BLOCK_BYTES, batches
 from weightwire.layout.catalog import Needs, catalog_rows, misshapen
 from weightwire.layout.columns import Bools, Ints, dense_strides, distinct, spread, with_width
+from weightwire.layout.dtypes import ITEMSIZE
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.slices import Selection, Slices
 from weightwire.layout.tiling import Boxes, Tiling, slabs, stretches, tile
@@ -32,16 +33,15 @@ class Supply(NamedTuple):
     """The parcels that one source has, in order."""
 
     parcels: Ints
-    row: Ints  # Its shard that has each.
     block: Ints  # Its block that is the very same bytes, or -1.
+    slices: Slices
 
 
 class Piece(NamedTuple):
-    """What one request moves. Both sides list the same elements in the same order."""
+    """What one request moves. `held` has the same elements as those of `Plan.wanted`, in order."""
 
     parcels: Ints
     held: Selection
-    wanted: Selection
     dtype: Ints | None  # What each parcel arrives as, if any must be cast.
 
 
@@ -152,7 +152,7 @@ class Plan:
             slices = self._slices(held, np.repeat(rows, count)[first], parcels)
             block, _, exact = slices.blocks(held)
             fits = slices.nbytes(held) <= BLOCK_BYTES
-            supply = Supply(parcels[fits], slices.row[fits], np.where(exact, block, -1)[fits])
+            supply = Supply(parcels[fits], np.where(exact, block, -1)[fits], slices.take(fits))
             self._supplies[held] = supply
         return supply
 
@@ -162,18 +162,13 @@ class Plan:
         places = supply.parcels.searchsorted(parcels)
         whole = supply.block[places] >= 0
         for group in [places] if whole.all() else [places[whole], places[~whole]]:
-            lengths = self._length[supply.parcels[group]] * held.itemsize[supply.row[group]]
-            for batch in batches(lengths, max_bytes):
-                some, rows, blocks = (column[group[batch]] for column in supply)
-                dtype, own_rows = held.dtype[rows], self.row[some]
-                theirs = _compact(blocks) if blocks[0] >= 0 else self._slices(held, rows, some)
-                ours = (
-                    _compact(self.first_block[some])
-                    if self.is_block[some].all()
-                    else self._slices(wanted, own_rows, some)
-                )
-                cast = (dtype != wanted.dtype[own_rows]).any()
-                pieces.append(Piece(some, theirs, ours, dtype if cast else None))
+            dtypes = held.dtype[supply.slices.row[group]]
+            for batch in batches(supply.slices.length[group] * ITEMSIZE[dtypes], max_bytes):
+                at, dtype = group[batch], dtypes[batch]
+                some, blocks = supply.parcels[at], supply.block[at]
+                theirs = _compact(blocks) if blocks[0] >= 0 else supply.slices.take(at)
+                cast = (dtype != wanted.dtype[self.row[some]]).any()
+                pieces.append(Piece(some, theirs, dtype if cast else None))
         return pieces
 
     def boxes_of(self, parcels: Ints) -> Boxes:
@@ -216,7 +211,8 @@ class Plan:
         self._number = np.empty_like(order)
         self._number[order] = np.arange(len(order))
         self._tile, self._start, self._length = owner[order], start[order], ours.length[order]
-        self.row: Ints = rows[order]
+        self.wanted = ours.take(order)  # Where each parcel goes.
+        self.row: Ints = self.wanted.row
         self.nbytes: Ints = self._length * itemsize[self._tile]
         self.wanted_bytes: Ints = self._length * wanted.itemsize[self.row]  # Once it is cast.
         self.first_block: Ints = first_block[order]

@@ -27,6 +27,9 @@ class Extents(NamedTuple):
     runs: Ints  # (address, length). The address holds only where the row is contiguous.
     shard: Ints  # The manifest's row.
 
+    def take(self, which: Ints) -> "Extents":
+        return Extents(self.regions, *(column[which] for column in self[1:]))
+
 
 @dataclass(frozen=True, eq=False)
 class Placement:

@@ -9,7 +9,6 @@ import torch
 from weightwire.layout.blocks import aligned
 from weightwire.layout.columns import Ints
 from weightwire.layout.dtypes import DTYPES, ITEMSIZE
-from weightwire.layout.slices import Selection
 from weightwire.memory.base import Extents, Memory
 from weightwire.memory.buffers import Buffer, BufferPool
 from weightwire.memory.device import copy_all, on_device, on_host
@@ -57,9 +56,8 @@ class CastWindow(Window):
 
 @contextmanager
 def open_cast_window(
-    memory: Memory, selection: Selection, arriving: Ints, pool: BufferPool
+    memory: Memory, extents: Extents, arriving: Ints, pool: BufferPool
 ) -> Iterator[Window]:
     """`arriving` has the dtype of each run, in which all of them must fit one buffer."""
-    extents = memory.placement.extents(selection)
     with pool.borrow(bool((extents.regions.device[extents.row] != HOST).any())) as buffer:
         yield CastWindow(memory, extents, arriving, buffer)

@@ -20,7 +20,9 @@ def copy_small(regions: Regions, rows: Ints, runs: Ints, *, into_tensors: bool) 
     if np.count_nonzero(done) < _MIN_COUNT:
         return np.zeros_like(done)
     places = np.flatnonzero(done)
-    forms = np.column_stack((regions.itemsize, regions.shape, regions.strides))[rows[places]]
+    forms = np.column_stack(
+        [c[rows[places]] for c in (regions.itemsize, regions.shape, regions.strides)]
+    )
     order = np.lexsort(forms.T)
     ends = np.flatnonzero((forms[order[1:]] != forms[order[:-1]]).any(axis=1)) + 1
     for alike in np.split(places[order], ends):

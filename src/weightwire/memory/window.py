@@ -174,10 +174,10 @@ class Window:
 
 @contextmanager
 def open_window(
-    memory: Memory, selection: Selection, pool: BufferPool, *, reach_devices: bool = False
+    memory: Memory, part: Selection | Extents, pool: BufferPool, *, reach_devices: bool = False
 ) -> Iterator[Window]:
     """A window on at most `pool.slot_bytes`. With `reach_devices`, runs may be device memory."""
-    extents = memory.placement.extents(selection)
+    extents = part if isinstance(part, Extents) else memory.placement.extents(part)
     regions, staged, pinned = extents.regions, _NONE, False
     if not regions.plain:
         on_device = regions.device[extents.row] != HOST

@@ -65,7 +65,7 @@ def _compare_by_digests(sources: Sources, ledger: Ledger) -> bool | None:
         unasked, usable = np.ones(len(plan), dtype=bool), sources.usable()
         for source in usable:
             held, supply = source.manifest, plan.supply(source.manifest)
-            if len(supply.row) == len(plan) and len(set(supply.row.tolist())) == 1:
+            if len(supply.parcels) == len(plan) and len(set(supply.slices.row.tolist())) == 1:
                 return True  # It has the same tie, and has been accepted with it.
             parcels = supply.parcels[unasked[supply.parcels]]
             try:

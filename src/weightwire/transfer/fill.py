@@ -5,18 +5,24 @@ A parcel counts only once it is checked, and is never written again after that.
 
 import threading
 from contextlib import AbstractContextManager
+from functools import lru_cache
 
 import numpy as np
 
 from weightwire.layout.columns import Ints, with_width
 from weightwire.layout.ledger import Ledger
-from weightwire.layout.plan import Piece
-from weightwire.layout.slices import Selection, Slices
-from weightwire.memory.base import Memory
+from weightwire.layout.plan import Piece, Plan
+from weightwire.layout.slices import Slices
+from weightwire.memory.base import Extents, Memory, Placement
 from weightwire.memory.buffers import BufferPool
 from weightwire.memory.digests import Digests
 from weightwire.memory.window import Window, digest_blocks, open_window
 from weightwire.transfer.source import Source
+
+
+@lru_cache(maxsize=4)
+def _all_extents(plan: Plan, placement: Placement) -> Extents:
+    return placement.extents(plan.wanted)
 
 
 class Fill:
@@ -28,16 +34,24 @@ class Fill:
         self.digests: Digests = np.zeros(len(self._blocks), dtype=np.uint64)
         self.digested = np.zeros(len(self._blocks), dtype=bool)
         self._pool = pool
+        self._parcels: Ints | None = None  # Those that `_extents` are of, if not all.
         self._lock = threading.Lock()
 
     def want(self, ledger: Ledger, first_row: int = 0) -> None:
         """The memory has the ledger's wanted rows from `first_row` on, and perhaps not the last."""
         self.ledger, self.needs = ledger, ledger.needs
         self._rows = range(first_row, first_row + len(self.memory.manifest))
-        self._first_block = int(self.needs.wanted.blocks.first[first_row]) if first_row else 0
 
     def missing(self) -> Ints:
-        return self.ledger.missing(self._rows)
+        """The parcels to `fetch`, under the ledger's plan."""
+        if len(parcels := self.ledger.missing(self._rows)):
+            plan, placement = self.ledger.plan, self.memory.placement
+            if len(self._rows) == len(self.needs.wanted):
+                self._parcels, self._extents = None, _all_extents(plan, placement)
+            else:
+                self._parcels = parcels
+                self._extents = placement.extents(self._own(plan.wanted.take(parcels)))
+        return parcels
 
     def mark_dirty(self) -> None:
         self.dirty = True
@@ -56,7 +70,7 @@ class Fill:
         plan, nbytes, arrived = self.ledger.plan, 0, []
         same_kind = source.digest_kind == self.memory.placement.digest_kind
         for piece in plan.pieces(source.manifest, parcels, self.max_piece_bytes(source)):
-            if not self.memory.placement.regions.plain or piece.dtype is not None:
+            if not self._extents.regions.plain or piece.dtype is not None:
                 source.await_bytes(piece.held)  # With no buffer, which its own pull may need.
             with self._window(piece, source) as window:
                 digests = source.read(piece.held, window, self.mark_dirty)
@@ -83,22 +97,21 @@ class Fill:
         self._digest(np.flatnonzero(~self.digested))
 
     def _window(self, piece: Piece, source: Source) -> AbstractContextManager[Window]:
-        selection = self._own(piece.wanted)
+        places = (
+            piece.parcels if self._parcels is None else self._parcels.searchsorted(piece.parcels)
+        )
+        extents = self._extents.take(places)
         if piece.dtype is None:
             reach = source.reaches_devices
-            return open_window(self.memory, selection, self._pool, reach_devices=reach)
+            return open_window(self.memory, extents, self._pool, reach_devices=reach)
         from weightwire.memory.casting import open_cast_window
 
-        return open_cast_window(self.memory, selection, piece.dtype, self._pool)
+        return open_cast_window(self.memory, extents, piece.dtype, self._pool)
 
-    def _own(self, wanted: Selection) -> Selection:
-        if isinstance(wanted, Slices):
-            width = self.memory.manifest.width
-            box = with_width(wanted.offset, width, 0), with_width(wanted.shape, width, 1)
-            return Slices(wanted.row - self._rows.start, *box, wanted.start, wanted.length)
-        if isinstance(wanted, slice):
-            return slice(wanted.start - self._first_block, wanted.stop - self._first_block)
-        return wanted - self._first_block
+    def _own(self, wanted: Slices) -> Slices:
+        width = self.memory.manifest.width
+        box = with_width(wanted.offset, width, 0), with_width(wanted.shape, width, 1)
+        return Slices(wanted.row - self._rows.start, *box, wanted.start, wanted.length)
 
     def _digest(self, blocks: Ints) -> None:
         kind = self.memory.placement.digest_kind
