@@ -29,7 +29,7 @@ def test_damage_is_refused_or_changes_the_digest(place, mask, cut):
     with contextlib.suppress(InvalidInput):
         decoded = Manifest.decode(bytes(data[:place] if cut else data))
         assert not cut
-        assert decoded.digest != SAMPLE.digest or decoded.names == SAMPLE.names
+        assert decoded.digest != SAMPLE.digest
         assert decoded.nbytes >= 0
 
 

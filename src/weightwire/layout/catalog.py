@@ -11,6 +11,7 @@ from weightwire.layout.boxes import Box
 from weightwire.layout.columns import Ints, ints, with_width
 from weightwire.layout.dtypes import CASTABLE
 from weightwire.layout.manifest import Manifest
+from weightwire.layout.remembering import remembered
 from weightwire.layout.tiling import Boxes
 
 
@@ -46,7 +47,7 @@ class Needs:
         return len(np.unique(tensors[intact])) == np.count_nonzero(self.catalog.own_bytes)
 
 
-@lru_cache(maxsize=4)
+@remembered
 def catalog_rows(manifest: Manifest, catalog: Manifest) -> Ints:
     """The catalog's row for each row's name, or -1."""
     if manifest.names == catalog.names:
@@ -54,6 +55,7 @@ def catalog_rows(manifest: Manifest, catalog: Manifest) -> Ints:
     return ints(list(map(catalog.row_of.get, manifest.names, repeat(-1))))
 
 
+@remembered
 def misshapen(manifest: Manifest, catalog: Manifest) -> Ints:
     """The rows whose tensor has another shape in the catalog."""
     theirs = catalog_rows(manifest, catalog)

@@ -52,9 +52,12 @@ class Ledger:
         """Returns the wanted blocks that these parcels complete."""
         plan = self.plan
         self._missing[parcels] = False
+        self._unfinished_rows = None
+        if plan.is_all_blocks:
+            self._awaited[blocks := plan.first_block[parcels]] = 0
+            return blocks
         blocks = spread(plan.first_block[parcels], plan.block_count[parcels])
         np.subtract.at(self._awaited, blocks, 1)
-        self._unfinished_rows = None
         return distinct(blocks[self._awaited[blocks] == 0])
 
     def may_gain_from(self, held: Manifest | None) -> bool:

@@ -157,6 +157,7 @@ class Manifest:
         boxes = (part.astype(np.int64) for part in np.hsplit(table[:, 3:], 3))
         manifest = cls(tuple(names), *(table[:, i].astype(np.int64) for i in range(3)), *boxes)
         manifest.validate()
+        vars(manifest)["encoded"] = data  # Or its digest would need it encoded again.
         return manifest
 
     def validate(self) -> None:

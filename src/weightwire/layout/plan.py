@@ -5,9 +5,9 @@ of one tile, no larger than a block. Where it can be, it is exactly one of a sou
 that source has already digested and need not pack. Any other parcel moves as a slice.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,13 +15,12 @@ import numpy as np
 from weightwire.layout.blocks import BLOCK_BYTES, batches
 from weightwire.layout.catalog import Needs, catalog_rows, misshapen
 from weightwire.layout.columns import Bools, Ints, dense_strides, distinct, spread, with_width
-from weightwire.layout.dtypes import ITEMSIZE
 from weightwire.layout.manifest import Manifest
+from weightwire.layout.remembering import remembered
 from weightwire.layout.slices import Selection, Slices
 from weightwire.layout.tiling import Boxes, Tiling, slabs, stretches, tile
 
 _MIN_SLAB_BYTES = 16 << 10  # For less, a parcel of its own would cost more than it saves.
-_T = TypeVar("_T")
 
 
 class Overlaps(NamedTuple):
@@ -35,6 +34,8 @@ class Supply(NamedTuple):
     parcels: Ints
     block: Ints  # Its block that is the very same bytes, or -1.
     slices: Slices
+    nbytes: Ints
+    dtype: Ints | None  # `None` if none must be cast.
 
 
 class Piece(NamedTuple):
@@ -68,27 +69,13 @@ def overlaps(needs: Needs, boxes: Boxes, held: Manifest) -> Overlaps:
     return Overlaps(Boxes(box, low, high).take(kept), row[kept])
 
 
-def _remembered(find: Callable[[Needs, Manifest], _T]) -> Callable[[Needs, Manifest], _T]:
-    """For as long as both arguments are. A cache of any fixed size is too small for some job."""
-    known: WeakKeyDictionary[Needs, WeakKeyDictionary[Manifest, _T]] = WeakKeyDictionary()
-
-    def recall(needs: Needs, held: Manifest) -> _T:
-        if (theirs := known.get(needs)) is None:
-            theirs = known[needs] = WeakKeyDictionary()
-        if (found := theirs.get(held)) is None:
-            found = theirs[held] = find(needs, held)
-        return found
-
-    return recall
-
-
-@_remembered
+@remembered
 def overlaps_of(needs: Needs, held: Manifest) -> Overlaps:
     """With all that is needed."""
     return overlaps(needs, needs.boxes, held)
 
 
-@_remembered
+@remembered
 def rows_reached(needs: Needs, held: Manifest) -> Ints:
     """The wanted rows that a source has part of."""
     return needs.boxes.row[distinct(overlaps_of(needs, held).parts.row)]
@@ -151,8 +138,12 @@ class Plan:
             )
             slices = self._slices(held, np.repeat(rows, count)[first], parcels)
             block, _, exact = slices.blocks(held)
-            fits = slices.nbytes(held) <= BLOCK_BYTES
-            supply = Supply(parcels[fits], np.where(exact, block, -1)[fits], slices.take(fits))
+            fits = (nbytes := slices.nbytes(held)) <= BLOCK_BYTES
+            parcels, slices = parcels[fits], slices.take(fits)
+            dtype = held.dtype[slices.row]
+            cast = (dtype != self.needs.wanted.dtype[self.row[parcels]]).any()
+            block = np.where(exact, block, -1)[fits]
+            supply = Supply(parcels, block, slices, nbytes[fits], dtype if cast else None)
             self._supplies[held] = supply
         return supply
 
@@ -162,13 +153,16 @@ class Plan:
         places = supply.parcels.searchsorted(parcels)
         whole = supply.block[places] >= 0
         for group in [places] if whole.all() else [places[whole], places[~whole]]:
-            dtypes = held.dtype[supply.slices.row[group]]
-            for batch in batches(supply.slices.length[group] * ITEMSIZE[dtypes], max_bytes):
-                at, dtype = group[batch], dtypes[batch]
+            for batch in batches(supply.nbytes[group], max_bytes):
+                at, dtype = group[batch], None
                 some, blocks = supply.parcels[at], supply.block[at]
-                theirs = _compact(blocks) if blocks[0] >= 0 else supply.slices.take(at)
-                cast = (dtype != wanted.dtype[self.row[some]]).any()
-                pieces.append(Piece(some, theirs, dtype if cast else None))
+                theirs = compact(blocks) if blocks[0] >= 0 else supply.slices.take(at)
+                if (
+                    supply.dtype is not None
+                    and (supply.dtype[at] != wanted.dtype[self.row[some]]).any()
+                ):
+                    dtype = supply.dtype[at]
+                pieces.append(Piece(some, theirs, dtype))
         return pieces
 
     def boxes_of(self, parcels: Ints) -> Boxes:
@@ -218,6 +212,7 @@ class Plan:
         self.first_block: Ints = first_block[order]
         self.block_count: Ints = block_count[order]
         self.is_block: Bools = is_block[order]
+        self.is_all_blocks = bool(is_block.all())
 
     def _tiles_inside(self, held: Manifest) -> tuple[Ints, Ints]:
         parts, rows = overlaps(self.needs, self._tiles, held)
@@ -251,8 +246,8 @@ def _without_holes(held: Manifest, found: Overlaps) -> Overlaps:
     return Overlaps(parts, rows)
 
 
-def _compact(blocks: Ints) -> Ints | slice:
+def compact(numbers: Ints) -> Ints | slice:
     """A range where possible: indexing with one copies nothing and keeps the GIL."""
-    if len(blocks) == 1 or (blocks[1:] - blocks[:-1] == 1).all():
-        return slice(int(blocks[0]), int(blocks[-1]) + 1)
-    return blocks
+    if len(numbers) == 1 or (numbers[1:] - numbers[:-1] == 1).all():
+        return slice(int(numbers[0]), int(numbers[-1]) + 1)
+    return numbers

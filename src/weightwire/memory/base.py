@@ -27,7 +27,7 @@ class Extents(NamedTuple):
     runs: Ints  # (address, length). The address holds only where the row is contiguous.
     shard: Ints  # The manifest's row.
 
-    def take(self, which: Ints) -> "Extents":
+    def take(self, which: Ints | slice) -> "Extents":
         return Extents(self.regions, *(column[which] for column in self[1:]))
 
 

@@ -59,7 +59,7 @@ def _compare_by_digests(sources: Sources, ledger: Ledger) -> bool | None:
     while True:
         sources.cover(ledger)
         plan, needs = ledger.plan, ledger.needs
-        if not plan.is_block.all():
+        if not plan.is_all_blocks:
             return None
         said = np.zeros(len(needs.wanted.blocks), dtype=np.uint64)
         unasked, usable = np.ones(len(plan), dtype=bool), sources.usable()

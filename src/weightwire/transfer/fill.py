@@ -11,7 +11,7 @@ import numpy as np
 
 from weightwire.layout.columns import Ints, with_width
 from weightwire.layout.ledger import Ledger
-from weightwire.layout.plan import Piece, Plan
+from weightwire.layout.plan import Piece, Plan, compact
 from weightwire.layout.slices import Slices
 from weightwire.memory.base import Extents, Memory, Placement
 from weightwire.memory.buffers import BufferPool
@@ -100,7 +100,7 @@ class Fill:
         places = (
             piece.parcels if self._parcels is None else self._parcels.searchsorted(piece.parcels)
         )
-        extents = self._extents.take(places)
+        extents = self._extents.take(compact(places))
         if piece.dtype is None:
             reach = source.reaches_devices
             return open_window(self.memory, extents, self._pool, reach_devices=reach)
