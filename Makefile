@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in the .venv* folders.
+# Every target sets up what it needs, in the .venv* and .services folders.
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
 
@@ -9,7 +9,7 @@ READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 PROTOS = $(wildcard src/weightwire/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-rl test-gpu test-install lint format bench bench-peers bench-swarm bench-gpu
+.PHONY: all proto proto-check docs demo test test-storage test-rl test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-gpu
 
 all: proto docs
 
@@ -17,14 +17,17 @@ demo: $(READY)
 	$(RUN) -m weightwire demo
 
 test: $(READY)
-	$(RUN) -m pytest -m "not gpu" -n 3 --dist loadfile --ignore tests/rl
+	$(RUN) -m pytest -m "not gpu" -n 3 --dist loadfile --ignore tests/rl --ignore tests/services
+
+test-storage: $(READY) .services/ready
+	$(RUN) -m pytest -m "not gpu" tests/services
 
 test-rl: .venv/ready-rl
 	$(RUN) -m pytest -m "not gpu" tests/rl
 
 test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
-	$(RUN) -m pytest -m gpu --ignore tests/rl
+	$(RUN) -m pytest -m gpu --ignore tests/rl --ignore tests/services
 
 test-install: .venv/ready .venv-oldest/ready
 	scripts/check_install.sh
@@ -49,6 +52,9 @@ bench-peers: $(READY) .venv-modelexpress/ready
 bench-swarm: $(READY) $(if $(filter --no-baselines --redraw --modelexpress%,$(ARGS)),,.venv-modelexpress/ready)
 	$(RUN) -m benchmarks.swarm $(ARGS)
 
+bench-storage: $(READY) .services/ready
+	$(RUN) -m benchmarks.storage $(ARGS)
+
 bench-gpu: $(READY)
 	$(RUN) benchmarks/on_cuda.py $(ARGS)
 
@@ -72,6 +78,10 @@ proto-check: .venv-oldest/ready
 
 .venv/ready-rl: .venv/ready requirements-rl.txt
 	.venv/bin/python $(PIP_INSTALL) -r requirements-rl.txt
+	@touch $@
+
+.services/ready: scripts/install_services.sh
+	PYTHON=$(PYTHON) $<
 	@touch $@
 
 .venv-oldest/ready: requirements-oldest.txt
