@@ -60,9 +60,10 @@ class Lab:
             self._add_host(host)
 
     def start(self, namespace, command, **options):
-        """Run a program until it ends or the lab does."""
+        """Run a program, given as a line or as its words, until it ends or the lab does."""
+        words = command.split() if isinstance(command, str) else command
         process = subprocess.Popen(
-            ["ip", "netns", "exec", namespace, *command.split()],
+            ["ip", "netns", "exec", namespace, *words],
             preexec_fn=kernel.die_with_parent,
             process_group=0,
             **options,
@@ -70,6 +71,16 @@ class Lab:
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         return process
+
+    def throttle(self, sender, receivers, mbit):
+        """Limit what an unshaped host sends to each of these, and not their sum."""
+        tc, device = f"tc -n {sender.name}", "add dev eth0"
+        rate = f"rate {mbit}mbit burst {BURST_BYTES} cburst {BURST_BYTES} quantum 65536"
+        _run(f"{tc} qdisc {device} root handle 1: htb")
+        for number, host in enumerate(receivers, 1):
+            match = f"protocol ip u32 match ip dst {host.address}"
+            _run(f"{tc} class {device} parent 1: classid 1:{number} htb {rate}")
+            _run(f"{tc} filter {device} parent 1: {match} flowid 1:{number}")
 
     def counters(self):
         """Each host's bytes so far, and the uplink's as seen from the near rack."""

@@ -32,7 +32,7 @@ def _ticks():
 
 
 @contextmanager
-def _watching(lab, record, start=0):
+def watching(lab, record, start=0):
     counters = lab.counters()
     time.sleep(max(start - time.monotonic(), 0))
     busy, total = _ticks()
@@ -49,7 +49,7 @@ def run_iperf(trial, nbytes, streams):
     _, (source,), (reader,) = trial.hosts()
     with _lab(trial) as lab:
         record = {"nbytes": nbytes, "tcp": lab.tcp_settings(reader)}
-        with _watching(lab, record):
+        with watching(lab, record):
             record |= iperf.measure(lab, source, reader, nbytes, streams, _patience(trial, nbytes))
     return record
 
@@ -72,11 +72,11 @@ def run_system(system, trial, size, step, kill_after=None):
         for end in movers:
             end.begin("move_at", start + (0 if end is readers[0] else trial.head_start))
             end.signal(signal.SIGCONT)
-        with _watching(lab, record, start):
+        with watching(lab, record, start):
             if kill_after is not None:
                 record["killed"] = _kill(readers[0], start, kill_after)
                 movers = readers = readers[1:]
-            moves = _gather(movers, start + _patience(trial, nbytes), system.spins)
+            moves = gather(movers, start + _patience(trial, nbytes), system.spins)
 
         _compare(readers, expected)
         record["readers"] = {end.host.name: _relative(moves[end], start) for end in readers}
@@ -91,7 +91,7 @@ def _kill(reader, start, after):
     return {"host": reader.host.name, "at": time.monotonic() - start, "had_finished": finished}
 
 
-def _gather(ends, deadline, spins):
+def gather(ends, deadline, spins):
     moves = {}
     while waiting := [end for end in ends if end not in moves]:
         if not (ready := wait(waiting, deadline - time.monotonic())):
