@@ -50,10 +50,11 @@ def tp(rig, size, rounds):
 def memory(rig, size, rounds):
     """No link is shaped, so that bytes arrive as fast as they can."""
     machine = _hosts(1, None)
-    for name, scale in (("small", 1), ("large", LARGER)):
+    # A round of the larger model takes minutes, so it has only one.
+    for name, scale, count in (("small", 1, rounds), ("large", LARGER, 1)):
         checkpoint = rig.upload(scale * size)
         with rig.lab(*machine) as lab:
-            for ranks in (1, RANKS) * rounds:
+            for ranks in (1, RANKS) * count:
                 record = rig.run_weightwire(
                     lab, checkpoint, machine * ranks, ranks, buffer_bytes=BUFFER_BYTES
                 )

@@ -92,6 +92,8 @@ _ROWS = {"fleet": _fleet, "hosts": _hosts, "load": _load, "tp": _tp, "memory": _
 
 
 def _remarks(parts):
+    if "memory" in parts:
+        yield "The larger model of `memory` has only one round."
     if parts.keys() & {"fleet", "hosts", "tp"}:
         yield "Origin bytes are the kernel's count on its link, and include packet headers."
     for part in ("fleet", "hosts"):
