@@ -52,7 +52,7 @@ bench-peers: $(READY) .venv-modelexpress/ready
 bench-swarm: $(READY) $(if $(filter --no-baselines --redraw --modelexpress%,$(ARGS)),,.venv-modelexpress/ready)
 	$(RUN) -m benchmarks.swarm $(ARGS)
 
-bench-storage: $(READY) .services/ready
+bench-storage: $(READY) .services/ready .venv-loaders/ready
 	$(RUN) -m benchmarks.storage $(ARGS)
 
 bench-gpu: $(READY)
@@ -87,6 +87,11 @@ proto-check: .venv-oldest/ready
 .venv-oldest/ready: requirements-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python $(PIP_INSTALL) -r $<
+	@touch $@
+
+.venv-loaders/ready: requirements-bench.txt
+	$(PYTHON) -m venv .venv-loaders
+	.venv-loaders/bin/python $(PIP_INSTALL) -r $<
 	@touch $@
 
 .venv-modelexpress/ready:

@@ -12,7 +12,10 @@ from weightwire.errors import InvalidInput
 from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import check_text, checked_name, encode_metadata
 from weightwire.settings import Settings, timeout_argument
+from weightwire.storage.names import Choice
+from weightwire.storage.origin import Origin
 from weightwire.transfer.describe import describe
+from weightwire.transfer.fetch import fetch, pin_files
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node
 from weightwire.transfer.publish import Place, publish
@@ -60,7 +63,7 @@ class Client:
         metadata: Mapping[str, Any] | None = None,
         variant: str = "",
     ) -> Holding:
-        """Serve tensors where they lie, or a snapshot of them, until the holding is released."""
+        """Serve tensors or a folder where they lie, or a snapshot, until the holding's release."""
         node, name = self._node, checked_name(model, version, variant)
         record = Record(name=name, metadata_json=encode_metadata(metadata))
         place = Place.checked(rank, world_size, run)
@@ -108,18 +111,37 @@ class Client:
         serve: bool = True,
         timeout: float | None = None,
     ) -> Holding:
-        """Pull a checkpoint: from peers if any hold it, else from its folder, file or the Hub."""
+        """Pull a checkpoint: from peers if any hold it, else from where it is stored."""
         node, options = self._node, Options(cast, False, serve, self._seconds(timeout))
         with operation("load", "discovery", Name()) as clock:
-            origin = storage.pin(uri, revision, options.timeout)
+            origin = storage.pin(uri, revision, node.reach(options.timeout), Origin)
             name = checked_name(origin.model, origin.version)
             clock.facts |= {"model": name.model, "version": name.version}
             return pull(node, name, origin, into, options, clock)
 
+    def fetch(
+        self,
+        uri: str | os.PathLike[str],
+        to: str | os.PathLike[str] | None = None,
+        *,
+        revision: str | None = None,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        serve: bool = True,
+        timeout: float | None = None,
+    ) -> Holding:
+        """Pull a model's files into a folder, or else into a cache. `Holding.path` says where."""
+        node, options = self._node, Options(False, False, serve, self._seconds(timeout))
+        choice = Choice.checked(include, exclude)
+        folder = None if to is None else storage.local_path(to, "a local folder").absolute()
+        with operation("fetch", "discovery", Name()) as clock:
+            origin = pin_files(node, uri, revision, options.timeout)
+            return fetch(node, origin, folder, choice, options, clock)
+
     def resolve(self, uri: str | os.PathLike[str], *, revision: str | None = None) -> VersionInfo:
         """Pin a checkpoint. Any client can then `pull` its model and version, from storage too."""
         node, seconds = self._node, self._settings.timeout
-        origin = storage.pin(uri, revision, seconds)
+        origin = storage.pin(uri, revision, node.reach(seconds), Origin)
         return describe(node, checked_name(origin.model, origin.version), origin, seconds)
 
     def describe(

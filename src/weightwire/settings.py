@@ -29,7 +29,8 @@ MIN_BUFFER_BYTES = 1 << 20
 MIN_UPLOAD_RATE = 1_000_000  # Below this, many readers would each take the holder for silent.
 MAX_LEVELS = 32
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _T = TypeVar("_T")
 
 
@@ -45,7 +46,7 @@ def parse_seconds(value: object, *, allow_zero: bool = False) -> float:
 
 
 def parse_size(value: object) -> int:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([kmg]i?)?b?", str(value).strip().lower())
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([kmgt]i?)?b?", str(value).strip().lower())
     if not match:
         raise ValueError("expected a number of bytes, such as 268435456 or 256MiB")
     return int(float(match[1]) * _UNITS[match[2] or ""])
@@ -138,6 +139,24 @@ def _topology(value: object) -> Mapping[str, str]:
     return {_name(level).lower(): _name(place) for level, place in known.items() if place}
 
 
+def _connections(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,3}", text := str(value).strip()) or not 1 <= int(text) <= 256:
+        raise ValueError("expected a number from 1 to 256")
+    return int(text)
+
+
+def _folder(value: object) -> str:
+    if "\0" in (path := _text(os.fspath(value) if isinstance(value, os.PathLike) else value)):
+        raise ValueError("expected a path")
+    return os.path.expanduser(path)
+
+
+def _cache_bytes(value: object) -> int:
+    if not (size := parse_size(value)):
+        raise ValueError("expected more than 0, such as 500GB")
+    return size
+
+
 def _url(value: object) -> str:
     with contextlib.suppress(ValueError):  # Its text would quote the URL, which may be secret.
         parts = urlsplit(url := _text(value))
@@ -178,7 +197,7 @@ class Settings:
         Address("localhost", 8001),
         _server,
         "`localhost:8001`",
-        "The coordinator. `load` warns and uses storage when it cannot be reached.",
+        "The coordinator. `load` and `fetch` warn and use storage when it cannot be reached.",
     )
     peers: tuple[Address, ...] = _setting(
         (),
@@ -262,6 +281,18 @@ class Settings:
         parse_device,
         "`cpu`",
         "Where snapshots and staged pulls live. Or `cuda` for the current device, or `cuda:1`.",
+    )
+    storage_connections: int = _setting(
+        16, _connections, "16", "How many ranges one pull reads from a remote origin at once."
+    )
+    cache_dir: str = _setting(
+        "",
+        _folder,
+        "`~/.cache/weightwire`",
+        "Where `seed` keeps its files, and `fetch` those of an object store.",
+    )
+    cache_bytes: int = _setting(
+        0, _cache_bytes, "half of that disk", "The limit on the size of `cache_dir`."
     )
     token: str = _setting(
         "", _text, "none", "The secret that the coordinator and all its clients share.", secret=True

@@ -2,48 +2,16 @@ import json
 import os
 import pty
 import re
-import signal
-import subprocess
-import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 import torch
 
 import weightwire as ww
 from tests.support import layouts
+from tests.support.commands import assert_one_sentence, run, running
 from tests.support.files import write_checkpoint
 from tests.support.waiting import free_port
-
-COMMAND = [sys.executable, "-m", "weightwire"]
-
-
-def run(*arguments, **env):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        env=os.environ | env,
-        capture_output=True,
-        text=True,
-        timeout=110,
-    )
-
-
-@contextmanager
-def running(*arguments, stderr=None):
-    with subprocess.Popen(
-        [*COMMAND, *map(str, arguments), "--json"], stdout=subprocess.PIPE, stderr=stderr
-    ) as process:
-        try:
-            yield json.loads(process.stdout.readline())
-        finally:
-            process.send_signal(signal.SIGTERM)
-        assert process.wait(20) == 0
-
-
-def assert_one_sentence(result, message):
-    assert result.returncode == 1
-    assert not result.stdout
-    assert re.fullmatch(f"error: .*{message}.*\\.\n", result.stderr), result.stderr
 
 
 def test_serve_seed_status_and_retire(connect, tmp_path):

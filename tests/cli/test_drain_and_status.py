@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 import weightwire as ww
-from tests.cli.test_commands import COMMAND, assert_one_sentence, run
 from tests.support import layouts
+from tests.support.commands import COMMAND, assert_one_sentence, run
 from tests.support.dialling import FOREVER, address_of, fronts, held_in_mid_pull, relist
 from tests.support.layouts import assert_same_bytes
 from tests.support.load import metrics_server, reply

@@ -1,13 +1,21 @@
-"""The real `huggingface_hub`, in processes with caches of their own, against a Hub on loopback."""
+"""Against a Hub on loopback. The cases that every kind of storage shares are in `services`."""
 
 import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from huggingface_hub import constants, scan_cache_dir, snapshot_download
 
 import weightwire as ww
 from tests.support import layouts
-from tests.support.files import sha256_of, write_checkpoint
-from tests.support.hub import Hub
+from tests.support.files import read_files, some_bytes, write_checkpoint, write_files
+from tests.support.hub import TOKEN, Hub, use_in_this_process
+from tests.support.layouts import assert_same_bytes
+from tests.support.waiting import after_first_piece, free_port
+
+TENSORS = layouts.plain(count=4)
+OTHERS = {"config.json": b"{}", "sub/tokenizer.model": some_bytes(5000)}
 
 
 @pytest.fixture
@@ -18,82 +26,216 @@ def hub():
 
 
 @pytest.fixture
-def replica(spawn, hub, tmp_path):
+def replica(connect, hub, tmp_path, monkeypatch):
+    """Each is a client with a cache of its own, until the next is made."""
     numbers = itertools.count()
 
-    def start(cache=None, offline="0"):
-        home = str(tmp_path / f"cache-{cache or next(numbers)}")
-        env = {
-            "HF_ENDPOINT": hub.url,
-            "HF_HOME": home,
-            "HF_HUB_CACHE": home,
-            "HF_HUB_OFFLINE": offline,
-        }
-        return spawn(coordinator.address, env=env | {"HF_HUB_DISABLE_XET": "1", "HF_TOKEN": ""})
+    def start(cache=None, *, offline=False, **settings):
+        use_in_this_process(hub, tmp_path / f"cache-{cache or next(numbers)}", monkeypatch)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        return connect(settings.pop("server", coordinator.address), **settings)
 
     with ww.serve() as coordinator:
         yield start
 
 
-def transports(loaded):
-    return [source["transport"] for source in loaded["sources"]]
+@pytest.fixture
+def repo(tmp_path):
+    return write_files(write_checkpoint(tmp_path / "repo", TENSORS, 2), OTHERS)
 
 
-@pytest.mark.parametrize("files", [1, 3])
-def test_the_second_replica_downloads_nothing(replica, hub, tmp_path, files):
-    tensors = layouts.plain(count=4)
-    commit = hub.push(write_checkpoint(tmp_path / "repo", tensors, files))
-    first = replica().call("load", "org/model")
-    downloaded = hub.tensor_bytes_served
-    second = replica().call("load", "hf://org/model@main")
-    assert (first["model"], first["version"]) == ("org/model", commit)
-    assert (transports(first), transports(second)) == (["storage"], ["local"])
-    assert first["sha256"] == second["sha256"] == sha256_of(tensors)
-    assert hub.tensor_bytes_served == downloaded
+def transports(holding):
+    return [source.transport for source in holding.report.sources]
 
 
-def test_a_branch_that_moves_is_a_new_version_and_a_commit_stays(replica, hub, tmp_path):
-    old, new = (layouts.plain(seed, count=1) for seed in (0, 1))
-    commit = hub.push(write_checkpoint(tmp_path / "old", old))
+def test_every_way_of_naming_a_model_means_one_version(replica, hub, repo):
+    commit = hub.push(repo)
+    replica().load("org/model")
+    for uri in [
+        "org/model/",
+        " org/model\n",
+        "org/model@main",
+        "hf://org/model",
+        f"hf://models/org/model@{commit}/",
+        "https://huggingface.co/org/model",
+        "huggingface.co/org/model/tree/main",
+        "https://hf.co/org/model?library=vllm#usage",
+        f"{hub.url}/org/model/tree/main/",
+    ]:
+        holding = replica().load(uri, serve=False)
+        assert (holding.model, holding.version) == ("org/model", commit)
+        assert transports(holding) == ["local"]
+
+
+def test_revisions_subfolders_and_single_files(replica, hub, tmp_path):
+    inner = layouts.plain(1, count=2, size=100)
+    write_checkpoint(tmp_path / "repo/un net", inner)
+    write_checkpoint(tmp_path / "repo", TENSORS)
+    commit = hub.push(tmp_path / "repo", branch="refs/pr/7")
+    for uri, revision in [
+        ("hf://org/model@refs/pr/7/un net", None),
+        ("hf://org/model/un net/", "refs/pr/7"),
+        ("https://huggingface.co/org/model/tree/refs%2Fpr%2F7/un%20net", None),
+        ("https://huggingface.co/org/model/blob/refs%2Fpr%2F7/un%20net/model.safetensors", None),
+    ]:
+        holding = replica().load(uri, revision=revision, serve=False)
+        assert holding.version == commit
+        assert_same_bytes(holding.tensors, inner)
+    replica().resolve("hf://org/model/un net", revision=commit)
+    assert_same_bytes(replica().pull("org/model/un net", commit).tensors, inner)
+    holding = replica("sub").fetch("hf://org/model@refs/pr/7/un net")
+    assert holding.path.parts[-3:] == ("snapshots", commit, "un net")
+    assert read_files(holding.path) == read_files(tmp_path / "repo/un net")
+
+
+def test_a_branch_that_moves_is_a_new_version_and_a_commit_stays(replica, hub, repo, tmp_path):
+    commit, client = hub.push(repo), replica()
+    client.load("org/model")
+    client.fetch("org/model")
+    newer = layouts.plain(1, count=4)
+    hub.push(write_files(write_checkpoint(tmp_path / "new", newer, 2), OTHERS))
+    assert_same_bytes(client.load("org/model").tensors, newer)
+    assert read_files(client.fetch("org/model").path) == read_files(tmp_path / "new")
+    hub.stop()
+    assert_same_bytes(replica().load("org/model", revision=commit).tensors, TENSORS)
+
+
+def test_a_fleet_asks_the_api_once_however_it_starts(replica, hub, repo):
+    hub.push(repo)
+    hub.fault = lambda request: time.sleep(0.3) if request.method == "HEAD" else None
+    clients = [replica("none") for _ in range(12)]
+    with ThreadPoolExecutor(12) as pool:
+        holdings = list(pool.map(lambda client: client.load("org/model"), clients))
+    assert sum(method == "HEAD" for method, _, _ in hub.requests) < 6
+    hub.fault = None
+    for holding in holdings:
+        assert_same_bytes(holding.tensors, TENSORS)
+        holding.release()
+    for _ in range(3):
+        replica().load("org/model", serve=False)
+    assert len(hub.api_calls) == 1
+
+
+@pytest.mark.parametrize("outage", ["stopped", "failing", "offline"])
+def test_peers_serve_a_pinned_branch_while_the_hub_is_down(replica, hub, repo, outage):
+    commit = hub.push(repo)
+    replica().fetch("org/model"), replica().load("org/model")
+    hub.stop() if outage == "stopped" else setattr(hub, "fault", lambda _: (503, {}))
+    client = replica(offline=outage == "offline", stall_timeout=0.5)
+    loaded, fetched = client.load("org/model"), client.fetch("org/model")
+    assert_same_bytes(loaded.tensors, TENSORS)
+    assert read_files(fetched.path) == read_files(repo)
+    assert (fetched.version, transports(fetched)) == (commit, ["local"])
+    assert "as the fleet last saw it" in loaded.report.fallbacks[0]
+    assert (fetched.path / "config.json").is_symlink()
+
+
+def test_peers_alone_supply_a_commit_that_nobody_can_list(replica, hub, repo):
+    commit, port = hub.push(repo), free_port()
+    replica(peers=f"127.0.0.1:{port}", port=port).fetch("org/model")
+    client = replica(offline=True, peers=f"127.0.0.1:{port}")
+    client.fetch("org/model", revision=commit, include="config.json")
+    holding = client.fetch("org/model", revision=commit)
+    assert (holding.version, read_files(holding.path)) == (commit, read_files(repo))
+
+
+def test_what_is_fetched_is_a_cache_that_the_library_reads(replica, hub, repo, tmp_path):
+    commit = hub.push(repo)
+    holding = replica("ours").fetch("org/model")
+    cache = str(tmp_path / "cache-ours")
+    assert snapshot_download("org/model", cache_dir=cache, local_files_only=True) == str(
+        holding.path
+    )
+    assert read_files(holding.path) == read_files(repo)
+    scanned = scan_cache_dir(cache)
+    assert not scanned.warnings
+    assert [list(each.refs) for each in scanned.repos] == [["main"]]
+
+    assert hub.push(write_files(repo, {"README.md": b"new"})) != commit
+    holding.release()
+    assert replica("ours").fetch("org/model").report.wire_bytes == 3
+
+
+@pytest.mark.parametrize("has_tree", [True, False])
+def test_what_the_library_cached_is_not_downloaded_again(replica, hub, repo, tmp_path, has_tree):
+    commit, cache = hub.push(repo), tmp_path / "cache-theirs"
+    client = replica("theirs")
+    snapshot_download("org/model", cache_dir=cache, endpoint=hub.url)
+    for tree in [] if has_tree else cache.glob("*/trees/*"):  # Older versions write none.
+        tree.unlink()
+    hub.front.reset()
+    for offline in (True, False):
+        client = replica("theirs", offline=offline)
+        assert_same_bytes(client.load("org/model", serve=False).tensors, TENSORS)
+        holding = client.fetch("org/model", serve=False)
+        assert (read_files(holding.path), holding.report.wire_bytes) == (read_files(repo), 0)
+        assert (holding.version == commit) == (has_tree or not offline)
+    assert hub.front.bytes_served() == 0
+
+
+def test_part_of_a_cache_never_passes_for_the_whole(replica, hub, repo, tmp_path):
+    hub.push(repo)
+    replica("part").fetch("org/model", exclude="*00002.safetensors", serve=False)
+    for verb in ("load", "fetch"):
+        with pytest.raises((ww.Unavailable, ww.TransferFailed), match="HF_HUB_OFFLINE"):
+            getattr(replica("part", offline=True), verb)("org/model")
+    with pytest.raises(ww.Unavailable, match="give its commit as the revision"):
+        replica(offline=True).load("org/other")
+
+
+@pytest.mark.parametrize("model", ["org/gated", "org/private"])
+def test_the_token_opens_a_model_and_goes_only_to_the_hub(replica, hub, repo, monkeypatch, model):
+    hub.push(repo, model)
+    refusal = ww.Unauthorized if "gated" in model else ww.NotFound
+    for verb in ("load", "fetch"):
+        with pytest.raises(refusal, match=r"(is gated|if it is private)") as caught:
+            getattr(replica(), verb)(model)
+        assert "HF_TOKEN" in str(caught.value)
     client = replica()
-    client.call("load", "org/model")
-    hub.push(write_checkpoint(tmp_path / "new", new))
-    assert client.call("load", "org/model")["sha256"] == sha256_of(new)
-    hub.stop()
-    assert replica().call("load", "org/model", revision=commit)["sha256"] == sha256_of(old)
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    with pytest.raises(ww.Unauthorized, match="check that HF_TOKEN is valid"):
+        client.load(model)
+    monkeypatch.setenv("HF_TOKEN", TOKEN + "\n")
+    assert_same_bytes(client.load(model).tensors, TENSORS)
+    assert (client.fetch(model).path / "sub/tokenizer.model").is_symlink()
+    assert not hub.front.saw_a_token
 
 
-def test_resolving_reads_only_headers(replica, hub, tmp_path):
-    commit = hub.push(write_checkpoint(tmp_path / "repo", layouts.plain(count=4), 2))
-    info = replica().call("resolve", "org/model")
-    assert (info["version"], info["nbytes"]) == (commit, 8_000_000)
-    assert info["tensors"]["w3"] == [[500_000], "float32"]
-    assert hub.tensor_bytes_served < 1_000_000
-    assert transports(replica().call("pull", "org/model", commit)) == ["storage"]
+def test_a_files_address_is_asked_for_once_until_it_expires(replica, hub, tmp_path):
+    tensors = layouts.plain(count=16)
+    hub.push(write_checkpoint(tmp_path / "repo", tensors))
+    with after_first_piece(lambda: setattr(hub.front, "signature", "second")):
+        holding = replica(buffer_bytes="2MiB", storage_connections=2).load("org/model")
+    assert_same_bytes(holding.tensors, tensors)
+    asked = [path for _, path, _ in hub.requests if path.endswith(".safetensors")]
+    assert 2 <= len(asked) <= 4 < len(hub.front.requests)
 
 
-@pytest.mark.parametrize("offline", ["0", "1"])
-def test_the_cache_serves_when_the_hub_cannot(replica, hub, tmp_path, offline):
-    tensors = layouts.plain(count=2)
-    hub.push(write_checkpoint(tmp_path / "repo", tensors, 2))
-    replica("shared").call("load", "org/model", serve=False)
-    hub.stop()
-    assert replica("shared", offline).call("load", "org/model")["sha256"] == sha256_of(tensors)
-    with pytest.raises(ww.Unavailable, match="cannot be fetched from the Hub"):
-        replica(offline=offline).call("load", "org/model")
+def test_the_hubs_own_rate_limit_is_waited_out(replica, hub, repo):
+    hub.push(repo)
+    limits = [(429, {"RateLimit": '"api";r=0;t=1'})]
+    hub.fault = lambda request: limits.pop() if limits and request.lists else None
+    replica().resolve("org/model")
+    first, second = (at for _, path, at in hub.requests if path.startswith("/api/"))
+    assert second - first >= 1
 
 
 def test_each_refusal_says_which_it_was(replica, hub, tmp_path):
-    (tmp_path / "repo").mkdir()
-    (tmp_path / "repo/pytorch_model.bin").write_bytes(b"PK")
-    hub.push(tmp_path / "repo")
+    hub.push(write_files(tmp_path / "repo", {"pytorch_model.bin": b"PK"}))
     client = replica()
     for uri, error, message in [
         ("org/absent", ww.NotFound, "no folder 'org/absent', and no Hub model"),
-        ("org/gated", ww.Unauthorized, "is gated"),
         ("hf://org/model@nope", ww.NotFound, "no revision 'nope'"),
-        ("hf://a/b/c/d", ww.InvalidInput, "not the name of a Hub model"),
+        ("hf://org/model/nope", ww.NotFound, "no subfolder or file 'nope'"),
+        ("hf://org/model/../other", ww.InvalidInput, "not a subfolder"),
+        ("hf://org/model@..", ww.InvalidInput, "not a branch"),
+        ("hf://a b/c", ww.InvalidInput, "not the name of a Hub model"),
+        ("https://huggingface.co/datasets/org/model", ww.InvalidInput, "not the name of a Hub"),
+        ("https://example.invalid/org/model?key=secret", ww.InvalidInput, "org/model'$"),
         ("org/model", ww.InvalidInput, r"only 'pytorch_model\.bin'"),
     ]:
         with pytest.raises(error, match=message):
-            client.call("load", uri)
+            client.load(uri)
+    hub.fault = lambda _: (200, {}, b"<html>Sign in to the network</html>")
+    with pytest.raises(ww.Unavailable, match="is not the Hub"):
+        client.load("org/model@other")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 
 from safetensors.torch import save_file
 
@@ -22,6 +23,23 @@ def write_checkpoint(folder, tensors, files=1):
         save_file({k: v for k, v in tensors.items() if weight_map[k] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return folder
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def read_files(folder):
+    """All that has a real name there."""
+    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {str(n): (folder / n).read_bytes() for n in names if ".weightwire" not in n.parts}
+
+
+def some_bytes(count, seed=0):
+    return random.Random(seed).randbytes(count)
 
 
 def write_raw(path, header, data=b""):

@@ -42,6 +42,29 @@ class Peer:
         self.holding = self.client.load(uri, **options)
         return self._summary()
 
+    def fetch(self, uri, to=None, **options):
+        self.holding = self.client.fetch(uri, to, **options)
+        report = dataclasses.asdict(self.holding.report)
+        return report | {"path": str(self.holding.path), "version": self.holding.version}
+
+    def prepare_rank(self, rank, size, shapes):
+        """Blank shards as a tensor-parallel rank has them: names with "cols" split by columns."""
+        import torch
+
+        self.into = {}
+        for name, shape in shapes.items():
+            axis, part, offset = int("cols" in name), list(shape), [0, 0]
+            part[axis] //= size
+            offset[axis] = rank * part[axis]
+            self.into[name] = ww.Shard(torch.zeros(part), offset, shape)
+
+    def load_rank(self, uri):
+        from tests.support.files import sha256_of
+
+        report = self.client.load(uri, self.into).report
+        digests = sha256_of({name: shard.tensor for name, shard in self.into.items()})
+        return {"sha256": digests} | dataclasses.asdict(report)
+
     def pull(self, model, version, **options):
         self.holding = self.client.pull(model, version, **options)
         return self._summary()

@@ -6,8 +6,8 @@ import time
 import pytest
 
 import weightwire as ww
-from tests.cli.test_commands import running
 from tests.support import layouts
+from tests.support.commands import running
 from tests.support.dialling import (
     FOREVER,
     address_of,

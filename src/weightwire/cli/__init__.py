@@ -27,8 +27,6 @@ def _prepare_output() -> None:
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115  It may have been closed.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("weightwire").addHandler(logging.StreamHandler())
     for module in ("presence", "door"):  # They tell of a seed's retirement, and of its draining.
         logging.getLogger(f"weightwire.transfer.{module}").setLevel(logging.INFO)

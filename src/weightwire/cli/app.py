@@ -14,7 +14,20 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,  # They can print local variables, the token among them.
 )
+cache = typer.Typer(help="Look after the disk cache that `seed` fills.", no_args_is_help=True)
+app.add_typer(cache, name="cache")
 
+_URI_HELP = "A folder, a file, a Hub model, or an s3://, gs:// or az:// address."
+Revision = Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")]
+Include = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Only such files. May be repeated.")
+]
+Exclude = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="No such files. May be repeated.")
+]
+CacheDir = Annotated[
+    str | None, typer.Option(metavar="DIR", help="The cache.", show_default="~/.cache/weightwire")
+]
 Server = Annotated[
     str | None,
     typer.Option(metavar="HOST:PORT", help="The coordinator.", show_default="localhost:8001"),
@@ -63,8 +76,15 @@ def serve(
 
 @app.command()
 def seed(
-    uri: Annotated[str, typer.Argument(help="A folder, a safetensors file or a Hub model.")],
-    revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
+    uris: Annotated[list[str], typer.Argument(metavar="URI...", help=_URI_HELP)],
+    revision: Revision = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    cache_dir: CacheDir = None,
+    cache_bytes: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The cache's limit.", show_default="half of its disk"),
+    ] = None,
     server: Server = None,
     host: Annotated[str | None, typer.Option(help="The address that readers dial.")] = None,
     port: Annotated[
@@ -73,10 +93,67 @@ def seed(
     insecure: Insecure = False,
     json: Json = False,
 ) -> None:
-    """Hold a checkpoint in memory and serve it."""
+    """Hold models on disk, and serve each as files and as tensors."""
     from weightwire.cli.services import run_seed
 
-    run_seed(uri, revision, json, server=server, host=host, port=port, insecure=insecure or None)
+    where = {"server": server, "host": host, "port": port, "insecure": insecure or None}
+    cache = {"cache_dir": cache_dir, "cache_bytes": cache_bytes}
+    run_seed(uris, revision, (include or None, exclude), json, **where, **cache)
+
+
+@app.command()
+def pull(
+    uri: Annotated[str, typer.Argument(help=_URI_HELP)],
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Where the files go.", show_default="a cache"),
+    ] = None,
+    revision: Revision = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    server: Server = None,
+    insecure: Insecure = False,
+    json: Json = False,
+) -> None:
+    """Fetch a model's files, from peers first, and print the folder that has them."""
+    from weightwire.cli.files import pull_files
+
+    choice = (include or None, exclude)
+    pull_files(uri, to, revision, choice, json, server=server, insecure=insecure or None)
+
+
+@cache.command("list")
+def list_cache(cache_dir: CacheDir = None, json: Json = False) -> None:
+    """List what it holds, with the next to be evicted first."""
+    from weightwire.cli.files import list_entries
+
+    list_entries(cache_dir, json)
+
+
+@cache.command()
+def remove(
+    model: Annotated[str | None, typer.Argument(help="As `cache list` shows it.")] = None,
+    version: Annotated[str | None, typer.Argument(help="Or its first characters.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="All that is not in use.")] = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Remove a model, or one version of it, unless it is in use."""
+    from weightwire.cli.files import remove_entries
+
+    remove_entries(cache_dir, model, version, everything)
+
+
+@cache.command()
+def verify(
+    model: Annotated[str | None, typer.Argument(help="Only this one.")] = None,
+    version: Annotated[str | None, typer.Argument(help="Or its first characters.")] = None,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """Read every file, and compare it with the digests from when it was fetched."""
+    from weightwire.cli.files import verify_entries
+
+    verify_entries(cache_dir, model, version, json)
 
 
 @app.command()

@@ -12,14 +12,14 @@ import numpy as np
 from weightwire.cli.demo_swarm import REPLICA, run_swarm
 from weightwire.cli.output import note, say, say_json
 from weightwire.cli.worker import Worker
-from weightwire.client import serve
-from weightwire.errors import NotFound, TransferFailed, Unauthorized, Unavailable
-from weightwire.storage.hub import HubOrigin
+from weightwire.client import connect, serve
+from weightwire.errors import InvalidInput, NotFound, TransferFailed, Unauthorized, Unavailable
 from weightwire.telemetry import format_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_HUB_SECONDS = 10.0
+_FILES = ("model.safetensors", "config.json", "generation_config.json", "tokenizer*.json")
+_HUB_SECONDS = 30.0
 _Tell = Callable[[str], None]
 
 
@@ -29,19 +29,19 @@ def run_demo(as_json: bool) -> None:
         tell(f"Started a coordinator on {coordinator.address}.")
         can_run = all(map(importlib.util.find_spec, ("torch", "transformers")))
         story = _move_and_run if can_run else _move_only
-        result = story(coordinator.address, _download(tell), Path(scratch), tell)
+        result = story(
+            coordinator.address, _download(coordinator.address, tell), Path(scratch), tell
+        )
     if as_json:
         say_json(result)
 
 
-def _download(tell: _Tell) -> str | None:
+def _download(server: str, tell: _Tell) -> str | None:
     tell(f"Fetching {MODEL} (269 MB, kept in the Hub's cache).")
     try:
-        origin = HubOrigin(MODEL, "main", _HUB_SECONDS)
-        origin.open()
-        files = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
-        return str(origin.download(files))
-    except (Unavailable, NotFound, Unauthorized) as error:
+        with connect(server) as client:
+            return str(client.fetch(MODEL, include=_FILES, serve=False, timeout=_HUB_SECONDS).path)
+    except (Unavailable, NotFound, Unauthorized, TransferFailed, InvalidInput) as error:
         tell(f"{error}.")
         tell("No network to the Hub, so this demo uses a generated Llama instead.")
         return None

@@ -50,7 +50,7 @@ def showing_progress(label: str) -> Iterator[None]:
     quarters = 0
 
     def draw(done: int, total: int) -> None:
-        bar.start()  # Only now, for a download draws its own bar before this.
+        bar.start()  # Only now, so that warnings before this stand alone.
         bar.update(task, completed=done, total=total)
 
     def write(done: int, total: int) -> None:

@@ -5,39 +5,65 @@ import dataclasses
 import time
 from typing import Any
 
-from weightwire import storage
 from weightwire.cli.admin import listed_versions
 from weightwire.cli.output import say, say_json, showing_progress
-from weightwire.client import Client, serve
+from weightwire.client import serve
+from weightwire.errors import InvalidInput
 from weightwire.settings import Settings
+from weightwire.storage.names import Choice
+from weightwire.storage.origin import FilesOrigin
+from weightwire.transfer.fetch import pin_files
+from weightwire.transfer.node import Node
+from weightwire.transfer.seed import seed
 
 
 def run_coordinator(listen: str, as_json: bool, **settings: Any) -> None:
     with serve(listen, **settings) as coordinator:
         ready = {"address": coordinator.address}
-        _run_until_stopped(
-            as_json, ready, f"The coordinator is listening on {coordinator.listening_on}"
-        )
+        sentence = f"The coordinator is listening on {coordinator.listening_on}"
+        _run_until_stopped(as_json, [(ready, sentence)])
 
 
-def run_seed(uri: str, revision: str | None, as_json: bool, **arguments: Any) -> None:
-    settings = Settings.gather(arguments)
-    origin = storage.pin(uri, revision, settings.timeout)
-    if not settings.peers:  # `load` would go on alone, but nobody could find us.
-        listed_versions(settings, origin.model)
-    with Client(settings) as client:
-        with showing_progress("Loading"):
-            holding = client.load(uri, revision=revision)
-        report = dataclasses.asdict(holding.report)
-        _run_until_stopped(
-            as_json,
-            {"model": holding.model, "version": holding.version, "report": report},
-            f"Serving {holding.model} version {holding.version}: {holding.report}",
-        )
+def run_seed(
+    uris: list[str],
+    revision: str | None,
+    patterns: tuple[object, object],
+    as_json: bool,
+    **arguments: Any,
+) -> None:
+    settings, choice = Settings.gather(arguments), Choice.checked(*patterns)
+    if revision is not None and len(uris) > 1:
+        raise InvalidInput("--revision is for one model: write each as ORG/NAME@REVISION")
+    node = Node(settings)
+    try:
+        # All of them first, so that a mistake in the last does not wait for the others' download.
+        origins = [pin_files(node, uri, revision, settings.timeout) for uri in uris]
+        if not settings.peers:  # A fetch would go on alone, but nobody could find us.
+            listed_versions(settings, origins[0].model)
+        distinct = {(origin.model, origin.version): origin for origin in origins}
+        _run_until_stopped(as_json, [_seed(node, origin, choice) for origin in distinct.values()])
+    finally:
+        node.close(settings.timeout)
 
 
-def _run_until_stopped(as_json: bool, ready: object, sentence: str) -> None:
+def _seed(node: Node, origin: FilesOrigin, choice: Choice) -> tuple[object, str]:
+    with showing_progress(f"Fetching {origin.model}"):
+        files, tensors = seed(node, origin, choice)
+    version, forms = (tensors.version, "tensors and files") if tensors else (files.version, "files")
+    ready = {
+        "model": files.model,
+        "version": version,
+        "files_version": files.version,
+        "tensors": tensors is not None,
+        "path": str(files.path),
+        "report": dataclasses.asdict(files.report),
+    }
+    return ready, f"Serving {files.model} version {version} as {forms}: {files.report}"
+
+
+def _run_until_stopped(as_json: bool, news: list[tuple[object, str]]) -> None:
     with contextlib.suppress(KeyboardInterrupt):
-        say_json(ready) if as_json else say(sentence)
+        for ready, sentence in news:
+            say_json(ready) if as_json else say(sentence)
         while True:
             time.sleep(3600)

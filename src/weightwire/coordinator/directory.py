@@ -21,6 +21,7 @@ import xxhash
 from weightwire.coordinator.checks import check_announcement, check_holder, check_rank
 from weightwire.coordinator.followers import Followers
 from weightwire.coordinator.keys import holder_key, key_of, record_key
+from weightwire.coordinator.notes import Notes
 from weightwire.coordinator.ranks import Ranks, Rivalled, has_share, record_of
 from weightwire.coordinator.readers import Readers, as_seen_from
 from weightwire.coordinator.stores.base import ABSENT, Store
@@ -48,6 +49,8 @@ class Directory:
         self._readers = Readers(store, lease, self._tick)
         self._followers = Followers(store, lease)
         self._looks = SharedLooks()
+        notes = Notes(store, lambda: self._tick(""))  # No model has that name.
+        self.consult, self.post = notes.consult, notes.post
         self._ranks, self._gathering = Ranks(store, lease), threading.Lock()
 
     def announce(self, request: pb.AnnounceRequest) -> pb.AnnounceReply:

@@ -66,14 +66,21 @@ class Schedule:
         self._front = 0
         self._flows: dict[str, _Flow] = {}
 
-    def add(self, source: str, serves: Ints, max_bytes: int) -> int:
-        """`serves` are the parcels that it has, in order. Returns its bytes of the queue."""
+    def add(self, source: str, serves: Ints, max_bytes: int, costs: Ints | None = None) -> int:
+        """`serves` are the parcels that it has, in order. Returns its bytes of the queue.
+
+        `costs` are what it must read to supply each, where that is more. For a source that is
+        already there, this replaces what it serves.
+        """
         places = self._parcels.searchsorted(
             serves[: serves.searchsorted(self._parcels[-1], "right")]
         )
-        places = places[self._parcels[places] == serves[: len(places)]]
-        self._flows[source] = _Flow(places, np.cumsum(aligned(self._lengths[places])), max_bytes)
-        return int(self._lengths[places].sum())
+        queued = np.flatnonzero(self._parcels[places] == serves[: len(places)])
+        places, lengths = places[queued], self._lengths[places[queued]]
+        ends = np.cumsum(aligned(lengths if costs is None else np.maximum(lengths, costs[queued])))
+        flow = self._flows.setdefault(source, _Flow(places, ends, max_bytes))
+        flow.places, flow.ends, flow.max_bytes, flow.cursor = places, ends, max_bytes, 0
+        return int(lengths.sum())
 
     def tune(self, source: str, lanes: int, latency: float) -> None:
         flow = self._flows[source]

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from weightwire.errors import InvalidInput
-from weightwire.layout.columns import Ints, dense_strides
+from weightwire.layout.columns import Ints
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.slices import Slices
 from weightwire.memory.base import Memory, Placement
 from weightwire.memory.host import allocate
 from weightwire.memory.overlap import merged_spans
-from weightwire.memory.regions import HOST, Regions
+from weightwire.memory.regions import HOST
 
 if TYPE_CHECKING:
     import torch
@@ -25,10 +25,7 @@ def allocate_for(manifest: Manifest, *, on_disk: bool = False) -> Memory:
     room = -(-manifest.own_bytes // _ALIGNMENT) * _ALIGNMENT
     pages = allocate(int(room.sum()), on_disk=on_disk)
     address = pages.ctypes.data + (np.cumsum(room) - room)[manifest.tie]
-    strides = dense_strides(manifest.shape, manifest.itemsize)
-    host, first = np.full_like(address, HOST), np.zeros_like(address)
-    regions = Regions(address, manifest.shape, strides, manifest.itemsize, host, first)
-    return Memory(Placement(manifest, regions), [pages])
+    return Memory(Placement.dense(manifest, address, np.zeros_like(address)), [pages])
 
 
 def allocate_replica(memory: Memory, rows: Ints, *, on_disk: bool) -> Memory:

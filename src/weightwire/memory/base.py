@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from weightwire.layout.columns import Ints, distinct, ints
+from weightwire.layout.columns import Ints, dense_strides, distinct, ints
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.digests import SUM64, XXH3
 from weightwire.memory.host import array_at
+from weightwire.memory.mapped import MappedFile
 from weightwire.memory.overlap import Footprint
 from weightwire.memory.regions import HOST, Regions
 
@@ -37,6 +38,13 @@ class Placement:
 
     manifest: Manifest
     regions: Regions
+
+    @classmethod
+    def dense(cls, manifest: Manifest, address: Ints, owner: Ints) -> "Placement":
+        """Each shard contiguous, on the host."""
+        shape, itemsize, host = manifest.shape, manifest.itemsize, np.full_like(address, HOST)
+        strides = dense_strides(shape, itemsize)
+        return cls(manifest, Regions(address, shape, strides, itemsize, host, owner))
 
     @cached_property
     def key(self) -> bytes:
@@ -96,7 +104,7 @@ class Placement:
 @dataclass(frozen=True, eq=False)
 class Memory:
     placement: Placement
-    owners: Sequence[Any]  # Either torch storages, or numpy arrays.
+    owners: Sequence[Any]  # All torch storages, all numpy arrays, or all mapped files.
 
     @property
     def manifest(self) -> Manifest:
@@ -112,6 +120,8 @@ class Memory:
             return True
         rows = distinct(rows)
         owners = list(map(self.owners.__getitem__, regions.owner[rows].tolist()))
+        if isinstance(self.owners[0], MappedFile):
+            return all(owner.is_intact() for owner in set(owners))
         first, size = (ints(list(map(methodcaller(m), owners))) for m in ("data_ptr", "nbytes"))
         return bool(((first <= regions.address[rows]) & (regions.end[rows] <= first + size)).all())
 

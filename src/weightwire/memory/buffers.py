@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from weightwire.errors import Unavailable
 from weightwire.layout.blocks import BLOCK_BYTES
@@ -25,6 +25,16 @@ class Buffer:
     pinned: bool
 
 
+@dataclass(eq=False)
+class _Slot:
+    portion_bytes: int
+    pinned: bool
+    free: list[int]  # The offsets of the portions that nobody has.
+    borrowers: int = 0
+    buffer: Buffer | None = None
+    making: threading.Lock = field(default_factory=threading.Lock)
+
+
 class BufferPool:
     """Buffers are made when first needed, so plain host tensors never cause one."""
 
@@ -33,27 +43,64 @@ class BufferPool:
         share = 1 << (max(nbytes // _SLOTS_WANTED, BLOCK_BYTES).bit_length() - 1)
         self.slot_bytes = min(share, MAX_SLOT_BYTES)
         self.slots = max(nbytes // self.slot_bytes, 1)
-        self._vacancies = threading.Semaphore(self.slots)
         self._patience = patience
+        self._changed = threading.Condition()
+        self._usable = self.slots
+        self._lent: list[_Slot] = []
         self._idle: list[Buffer] = []
 
     @contextmanager
-    def borrow(self, pinned: bool) -> Iterator[Buffer]:
-        if not self._vacancies.acquire(timeout=self._patience):
-            raise NoFreeBuffer(
-                f"Other transfers held every buffer for {self._patience:g} s: raise `buffer_bytes`"
-            )
+    def borrow(self, pinned: bool, portion_bytes: int = 0) -> Iterator[Buffer]:
+        """A whole buffer, or a portion of one, which lets many slow reads run side by side."""
+        size = min(portion_bytes or self.slot_bytes, self.slot_bytes)
+        with self._changed:
+            slot = self._changed.wait_for(lambda: self._find(size, pinned), self._patience)
+            if slot is None:
+                raise NoFreeBuffer(
+                    f"Other transfers held every buffer for {self._patience:g} s: raise "
+                    "`buffer_bytes`"
+                )
+            offset, slot.borrowers = slot.free.pop(), slot.borrowers + 1
         try:
-            buffer = self._take(pinned)
-            try:
-                yield buffer
-            finally:
-                self._idle.append(buffer)
+            with slot.making:
+                whole = slot.buffer = slot.buffer or self._take(pinned)
+            yield (
+                whole
+                if size == whole.nbytes
+                else Buffer(whole.address + offset, size, whole.owner, whole.pinned)
+            )
         finally:
-            self._vacancies.release()
+            with self._changed:
+                slot.free.append(offset)
+                slot.borrowers -= 1
+                if not slot.borrowers:
+                    self._lent.remove(slot)
+                    self._idle += filter(None, [slot.buffer])
+                    self._trim()
+                self._changed.notify_all()
+
+    def set_aside(self, slots: int) -> None:
+        """Make do with this many fewer, whose memory is needed elsewhere. 0 ends that."""
+        with self._changed:
+            self._usable = max(self.slots - slots, 1)
+            self._trim()
+            self._changed.notify_all()
 
     def clear(self) -> None:
         self._idle.clear()
+
+    def _find(self, size: int, pinned: bool) -> _Slot | None:
+        for slot in self._lent:
+            if slot.free and (slot.portion_bytes, slot.pinned) == (size, pinned):
+                return slot
+        if len(self._lent) >= self._usable:
+            return None
+        offsets = range(0, self.slot_bytes - size + 1, size)
+        self._lent.append(_Slot(size, pinned, list(reversed(offsets))))
+        return self._lent[-1]
+
+    def _trim(self) -> None:
+        del self._idle[max(self._usable - sum(s.buffer is not None for s in self._lent), 0) :]
 
     def _take(self, pinned: bool) -> Buffer:
         try:

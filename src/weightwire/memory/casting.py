@@ -56,8 +56,9 @@ class CastWindow(Window):
 
 @contextmanager
 def open_cast_window(
-    memory: Memory, extents: Extents, arriving: Ints, pool: BufferPool
+    memory: Memory, extents: Extents, arriving: Ints, pool: BufferPool, portion_bytes: int = 0
 ) -> Iterator[Window]:
     """`arriving` has the dtype of each run, in which all of them must fit one buffer."""
-    with pool.borrow(bool((extents.regions.device[extents.row] != HOST).any())) as buffer:
+    pinned = bool((extents.regions.device[extents.row] != HOST).any())
+    with pool.borrow(pinned, portion_bytes) as buffer:
         yield CastWindow(memory, extents, arriving, buffer)

@@ -174,7 +174,12 @@ class Window:
 
 @contextmanager
 def open_window(
-    memory: Memory, part: Selection | Extents, pool: BufferPool, *, reach_devices: bool = False
+    memory: Memory,
+    part: Selection | Extents,
+    pool: BufferPool,
+    *,
+    reach_devices: bool = False,
+    portion_bytes: int = 0,
 ) -> Iterator[Window]:
     """A window on at most `pool.slot_bytes`. With `reach_devices`, runs may be device memory."""
     extents = part if isinstance(part, Extents) else memory.placement.extents(part)
@@ -186,7 +191,7 @@ def open_window(
         )
         pinned = bool(on_device[staged].any())
     if len(staged):
-        with pool.borrow(pinned) as buffer:
+        with pool.borrow(pinned, portion_bytes) as buffer:
             yield Window(memory, extents, staged, buffer, pool.slot_bytes)
     else:
         yield Window(memory, extents, staged, None, pool.slot_bytes)

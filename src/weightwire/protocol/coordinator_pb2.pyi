@@ -104,7 +104,7 @@ class Holder(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., network: _Optional[str] = ..., local_socket: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., nbytes: _Optional[int] = ..., stamp: _Optional[int] = ..., place: _Optional[_Mapping[str, str]] = ..., load: _Optional[float] = ..., manifest: _Optional[bytes] = ..., whole: bool = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ...) -> None: ...
 
 class Reading(_message.Message):
-    __slots__ = ("content", "key", "sources", "revision", "avoided", "verified_bytes", "selector", "levels")
+    __slots__ = ("content", "key", "sources", "revision", "avoided", "verified_bytes", "selector", "levels", "reads_for_others")
     class SourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +120,7 @@ class Reading(_message.Message):
     VERIFIED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SELECTOR_FIELD_NUMBER: _ClassVar[int]
     LEVELS_FIELD_NUMBER: _ClassVar[int]
+    READS_FOR_OTHERS_FIELD_NUMBER: _ClassVar[int]
     content: str
     key: _containers.RepeatedScalarFieldContainer[int]
     sources: _containers.ScalarMap[str, int]
@@ -128,7 +129,8 @@ class Reading(_message.Message):
     verified_bytes: int
     selector: str
     levels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, content: _Optional[str] = ..., key: _Optional[_Iterable[int]] = ..., sources: _Optional[_Mapping[str, int]] = ..., revision: _Optional[int] = ..., avoided: _Optional[_Iterable[str]] = ..., verified_bytes: _Optional[int] = ..., selector: _Optional[str] = ..., levels: _Optional[_Iterable[str]] = ...) -> None: ...
+    reads_for_others: bool
+    def __init__(self, content: _Optional[str] = ..., key: _Optional[_Iterable[int]] = ..., sources: _Optional[_Mapping[str, int]] = ..., revision: _Optional[int] = ..., avoided: _Optional[_Iterable[str]] = ..., verified_bytes: _Optional[int] = ..., selector: _Optional[str] = ..., levels: _Optional[_Iterable[str]] = ..., reads_for_others: bool = ...) -> None: ...
 
 class AnnounceRequest(_message.Message):
     __slots__ = ("record", "holder")
@@ -361,6 +363,54 @@ class TallyReply(_message.Message):
     awaited: _containers.RepeatedScalarFieldContainer[str]
     missing_ranks: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, done: bool = ..., retired: bool = ..., finished: _Optional[int] = ..., awaited: _Optional[_Iterable[str]] = ..., missing_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ConsultRequest(_message.Message):
+    __slots__ = ("topic", "asker_id", "since", "wait_seconds")
+    TOPIC_FIELD_NUMBER: _ClassVar[int]
+    ASKER_ID_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    topic: _containers.RepeatedScalarFieldContainer[str]
+    asker_id: str
+    since: int
+    wait_seconds: float
+    def __init__(self, topic: _Optional[_Iterable[str]] = ..., asker_id: _Optional[str] = ..., since: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class ConsultReply(_message.Message):
+    __slots__ = ("text", "since", "fresh", "failed", "turn")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    FRESH_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    text: bytes
+    since: int
+    fresh: bool
+    failed: bool
+    turn: int
+    def __init__(self, text: _Optional[bytes] = ..., since: _Optional[int] = ..., fresh: bool = ..., failed: bool = ..., turn: _Optional[int] = ...) -> None: ...
+
+class PostRequest(_message.Message):
+    __slots__ = ("topic", "asker_id", "began", "text")
+    TOPIC_FIELD_NUMBER: _ClassVar[int]
+    ASKER_ID_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    topic: _containers.RepeatedScalarFieldContainer[str]
+    asker_id: str
+    began: int
+    text: bytes
+    def __init__(self, topic: _Optional[_Iterable[str]] = ..., asker_id: _Optional[str] = ..., began: _Optional[int] = ..., text: _Optional[bytes] = ...) -> None: ...
+
+class Note(_message.Message):
+    __slots__ = ("text", "began", "failed")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    text: bytes
+    began: int
+    failed: int
+    def __init__(self, text: _Optional[bytes] = ..., began: _Optional[int] = ..., failed: _Optional[int] = ...) -> None: ...
 
 class Tombstone(_message.Message):
     __slots__ = ("stamp", "request_ids")

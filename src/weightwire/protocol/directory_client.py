@@ -106,6 +106,13 @@ class DirectoryClient:
         reply: pb.TallyReply = self._call("Tally", request, wait, wait)
         return reply
 
+    def consult(self, request: pb.ConsultRequest, wait: float) -> pb.ConsultReply:
+        reply: pb.ConsultReply = self._call("Consult", request, None, max(wait, 0))
+        return reply
+
+    def post(self, request: pb.PostRequest) -> None:
+        self._call("Post", request, None)
+
     def close(self) -> None:
         self._closed.set()
         self._channel.close()

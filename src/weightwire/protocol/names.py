@@ -9,6 +9,7 @@ from weightwire.protocol.coordinator_pb2 import Name
 
 MAX_NAME_BYTES = 4096  # A checkpoint's name is its path.
 MAX_METADATA_BYTES = 64 << 10
+MAX_NOTE_BYTES = 4 << 20  # The Hub's list of about 20,000 files.
 MAX_RANKS = 16_384
 
 

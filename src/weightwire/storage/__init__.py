@@ -1,51 +1,97 @@
-"""Safetensors checkpoints as sources. `base` has the contract, and each kind of place a module."""
+"""Files as sources, and as destinations.
+
+A *place* (`base`) is a `folder`, the `hub` or a store of `objects`. An `origin` pins one as a
+version, and opens it as `stored` shards. A fetch fills an `inbox`, in a folder or in a `cache`.
+"""
 
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from weightwire.errors import InvalidInput, NotFound
-from weightwire.storage.base import Origin
-from weightwire.storage.folder import FolderOrigin
-from weightwire.storage.hub import HubOrigin
+from weightwire.protocol.coordinator_pb2 import Name
+from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.storage import hub_address, objects
+from weightwire.storage.base import Place
+from weightwire.storage.board import Board
+from weightwire.storage.effort import Effort
+from weightwire.storage.folder import FolderPlace
+from weightwire.storage.hub import HubPlace
+from weightwire.storage.names import FILES
+from weightwire.storage.origin import FilesOrigin, Origin
 
-_REPOSITORY = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?:@.+|/)?", re.ASCII)
-_FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".gguf", ".json")
+_UNANSWERED_SECONDS = 2.0  # Before any byte has come, that is a wrong address and not a hiccup.
+_O = TypeVar("_O", bound=Origin)
 
 
-def pin(uri: object, revision: object, patience: float) -> Origin:
+class Reach(NamedTuple):
+    """How one verb reaches storage."""
+
+    timeout: float
+    stall_timeout: float
+    directory: DirectoryClient | None
+
+    def first_effort(self) -> Effort:
+        return Effort(self.timeout, self.stall_timeout, _UNANSWERED_SECONDS)
+
+
+def pin(uri: object, revision: object, reach: Reach, kind: type[_O]) -> _O:
     """Resolve a name that may move, such as a branch or a path, to a version that cannot."""
-    text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
-    if not isinstance(text, str) or text in ("", "file://") or "\0" in text:
-        raise InvalidInput(f"Expected a folder, a safetensors file or a Hub model, not {uri!r}")
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InvalidInput(f"The revision must be a string that is not empty, not {revision!r}")
+    origin = kind(_place_at(uri, revision, reach), reach.first_effort())
+    origin.require(revision)
+    return origin
 
+
+def pin_again(name: Name, reach: Reach) -> Origin:
+    """What some process has pinned under this name."""
+    is_hub = not os.path.isabs(name.model) and "://" not in name.model
+    uri, revision = "hf://" * is_hub + name.model, name.version.partition("-")[0]
+    origin = pin(uri, revision, reach, FilesOrigin if name.variant == FILES else Origin)
+    if (origin.version, origin.variant) != (name.version, name.variant):
+        raise NotFound(f"{name.version!r} is not a revision of {name.model!r}")
+    return origin
+
+
+def is_remote(model: str) -> bool:
+    return not os.path.isabs(model)
+
+
+def local_path(uri: object, what: str) -> Path:
+    """A path as people write them: with `~`, or as a file:// address."""
+    text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
+    if not isinstance(text, str) or text.lower() in ("", "file://") or "\0" in text:
+        raise InvalidInput(f"Expected {what}, not {uri!r}")
     scheme, separator, rest = text.partition("://")
-    if separator and scheme == "hf":
-        repository, _, named = rest.rstrip("/").partition("@")
-        if named and revision and unquote(named) != revision:
-            raise InvalidInput(f"{text!r} names another revision than {revision!r}: give only one")
-        return HubOrigin(repository, revision or unquote(named) or "main", patience)
-    if separator and scheme != "file":
-        raise InvalidInput(
-            f"{text!r} cannot be read: give a folder, a safetensors file, or a Hub model as "
-            "ORG/NAME or hf://ORG/NAME"
-        )
-    path = Path(
-        os.path.expanduser(unquote(re.sub(r"^localhost(?=/)", "", rest)) if separator else text)
+    if separator and scheme.lower() == "file":
+        text = unquote(re.sub(r"^localhost(?=/)", "", rest))
+    elif separator and re.fullmatch(r"[A-Za-z][\w+.-]*", scheme):
+        raise InvalidInput(f"Expected {what}, not {text.partition('?')[0]!r}")
+    return Path(os.path.expanduser(text))
+
+
+def _place_at(uri: object, revision: str | None, reach: Reach) -> Place:
+    def on_hub(text: str, *, is_page: bool = False) -> Place:
+        address = hub_address.parse(text, revision, is_page=is_page)
+        return HubPlace(address, reach.first_effort(), Board(reach.directory, reach.timeout))
+
+    text = uri.strip() if isinstance(uri, str) and not os.path.lexists(uri) else ""
+    scheme, separator, rest = text.partition("://")
+    if separator and scheme.lower() == "hf":
+        return on_hub(rest)
+    if separator and scheme.lower() in objects.SCHEMES:
+        return objects.ObjectPlace(text, reach.first_effort())
+    if text and (page := hub_address.page_path(text)) is not None:
+        return on_hub(page, is_page=True)
+    path = local_path(
+        text or uri,
+        "a folder, a file, a Hub model as ORG/NAME, or an hf://, s3://, gs:// or az:// address",
     )
     if os.path.lexists(path):
-        return FolderOrigin(path, revision)
-    if isinstance(uri, str) and _REPOSITORY.fullmatch(text) and not text.endswith(_FILE_ENDINGS):
-        return pin(f"hf://{text}", revision, patience)
-    raise NotFound(f"There is no file or folder {text!r}: check the path")
-
-
-def pin_again(model: str, version: str, patience: float) -> Origin:
-    """The checkpoint that some process has pinned under these names."""
-    origin = pin(model if os.path.isabs(model) else f"hf://{model}", version, patience)
-    if origin.version != version:
-        raise NotFound(f"{version!r} is not a commit of {model!r}")
-    return origin
+        return FolderPlace(path)
+    if hub_address.is_bare_name(text):
+        return on_hub(text)
+    raise NotFound(f"There is no file or folder {text or str(path)!r}: check the path")

@@ -1,68 +1,106 @@
-"""A checkpoint in a folder, or in one file."""
+"""A local folder, or one file in it, as a place."""
 
 import os
-from collections.abc import Collection, Iterator
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 
 from weightwire.errors import InvalidInput, NotFound
-from weightwire.layout.manifest import Manifest
-from weightwire.storage.checkpoint import Checkpoint
-from weightwire.storage.listing import INDEX, Listing, choose_files
+from weightwire.storage import local
+from weightwire.storage.base import File, Place, Stream
+from weightwire.storage.effort import Effort
+from weightwire.storage.listing import INDEX
+from weightwire.storage.names import is_bookkeeping
+
+# A snapshot in the Hub's cache is nothing but links to these.
+_HUB_BLOB = re.compile(r".*/blobs/(?:[0-9a-f]{2}/)?(?:[0-9a-f]{40}|[0-9a-f]{64})", re.DOTALL)
 
 
-class FolderOrigin:
-    def __init__(self, path: Path, revision: str | None) -> None:
-        if path.name == INDEX:
+class FolderPlace(Place):
+    """Follows no link out of the folder, unless the user named it or it lies in plain sight."""
+
+    remote = False
+
+    def __init__(self, path: Path) -> None:
+        if path.name == INDEX and os.path.lexists(path):
             path = path.parent
         if os.path.isdir(path):
-            path = path.resolve()
-            self._checkpoint = open_folder(path)
-        else:
-            # The file itself is not resolved: in a Hub cache it links to a blob with no name.
-            path = Path(os.path.realpath(path.parent), path.name)
-            if path.suffix == ".json":
-                self._checkpoint = open_folder(path.parent, index=path.name)
-            else:
-                self._checkpoint = Checkpoint(
-                    path.parent, Listing(repr(str(path)), [path.name], {})
-                )
-        self.model = str(path)
-        self.version = self._checkpoint.fingerprint()
-        if revision not in (None, self.version):
-            raise NotFound(
-                f"{self.model!r} is at revision {self.version!r}, not {revision!r}: "
-                "a folder has no branches, and a new revision whenever its files have changed"
+            self.folder = path.resolve()
+        else:  # The file itself is not resolved: in a Hub cache it links to a blob with no name.
+            self.folder, self.entry = Path(os.path.realpath(path.parent)), path.name
+        self.model = str(self.folder / self.entry)
+        self._seen: dict[str, File] = {}
+
+    def everything(self) -> Mapping[str, File]:
+        return self._everything
+
+    def top(self) -> Mapping[str, File]:
+        return self._top
+
+    def find(self, name: str) -> File | None:
+        if not os.path.lexists(self.folder / name):
+            return None
+        if name != self.entry:
+            self._require_inside(name)
+        return self._file(name)
+
+    def reading(
+        self, file: File, start: int, end: int, effort: Effort
+    ) -> AbstractContextManager[Stream]:
+        return local.reading(self.folder / file.name, file.tag, start)
+
+    def require_access(self, file: File, effort: Effort) -> None:
+        if not file.tag:
+            path = str(self.folder / file.name)
+            raise NotFound(f"{path!r} is not a file, or links to none: download it again")
+
+    @cached_property
+    def _top(self) -> dict[str, File]:
+        return {e.name: self._file(e.name) for e in self._scan("") if not os.path.isdir(e)}
+
+    @cached_property
+    def _everything(self) -> dict[str, File]:
+        return {file.name: file for file in self._walk("", (str(self.folder),))}
+
+    def _walk(self, prefix: str, above: tuple[str, ...]) -> Iterator[File]:
+        for entry in self._scan(prefix):
+            if is_bookkeeping(name := prefix + entry.name):
+                continue
+            if entry.is_symlink():
+                self._require_inside(name)
+            if os.path.isdir(entry):
+                if (real := os.path.realpath(entry)) not in above:
+                    yield from self._walk(f"{name}/", (*above, real))
+            elif (file := self._file(name)).tag:
+                yield file
+            elif entry.is_symlink():  # Sockets and pipes are no part of a model, but this was.
+                self.require_access(file, Effort(0, 0))
+
+    def _scan(self, prefix: str) -> list[os.DirEntry[str]]:
+        try:
+            return list(os.scandir(self.folder / prefix))
+        except OSError as error:
+            raise InvalidInput(f"{error.filename!r} cannot be read: {error.strerror}") from None
+
+    def _file(self, name: str) -> File:
+        """What is no regular file has no tag."""
+        if name not in self._seen:
+            try:
+                status = (self.folder / name).stat()
+            except OSError:
+                status = None
+            is_file = status is not None and stat.S_ISREG(status.st_mode)
+            found = (status.st_size, local.stamp_of(status)) if status and is_file else (0, "")
+            self._seen[name] = File(name, *found)
+        return self._seen[name]
+
+    def _require_inside(self, name: str) -> None:
+        real = os.path.realpath(self.folder / name)
+        if not (Path(real).is_relative_to(self.folder) or _HUB_BLOB.fullmatch(real)):
+            raise InvalidInput(
+                f"{name!r} in {str(self.folder)!r} leads out of that folder through a link: put "
+                "a copy or a hard link there, or name the folder that has the file"
             )
-
-    def catalog(self) -> Manifest:
-        return self._checkpoint.manifest
-
-    def open(self) -> Checkpoint:
-        return self._checkpoint
-
-
-def open_folder(folder: Path, index: str | None = None) -> Checkpoint:
-    try:
-        listing = choose_files(
-            repr(str(folder)), _Contents(folder), lambda name: (folder / name).read_bytes(), index
-        )
-    except OSError as error:
-        raise InvalidInput(f"{error.filename!r} cannot be read: {error.strerror}") from None
-    return Checkpoint(folder, listing)
-
-
-class _Contents(Collection[str]):
-    """Lists a folder's top level, yet also finds the deeper files that an index may name."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._top = os.listdir(folder)
-
-    def __contains__(self, name: object) -> bool:
-        return os.path.lexists(self._folder / str(name))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._top)
-
-    def __len__(self) -> int:
-        return len(self._top)

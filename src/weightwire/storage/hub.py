@@ -1,172 +1,223 @@
-"""A checkpoint on the Hugging Face Hub, through `huggingface_hub`, its token and its cache."""
+"""One commit of a model on the Hugging Face Hub, as a place. Its cached files are read locally."""
 
-import contextlib
 import logging
-import re
-import sys
-import uuid
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from weightwire.errors import InvalidInput, NotFound, Unauthorized, Unavailable
-from weightwire.layout.manifest import Manifest
-from weightwire.storage.checkpoint import Checkpoint
-from weightwire.storage.folder import open_folder
-from weightwire.storage.listing import INDEX, SINGLE, Listing, choose_files
-from weightwire.storage.safetensors import Entry, entries_of
-from weightwire.telemetry import printable
+from weightwire.errors import NotFound, Unavailable
+from weightwire.storage import local
+from weightwire.storage.base import File, Place, Stream
+from weightwire.storage.board import Board, Note
+from weightwire.storage.effort import Effort
+from weightwire.storage.hub_address import COMMIT, HubAddress
+from weightwire.storage.hub_api import HubApi
+from weightwire.storage.hub_cache import HubCache, Tree, blob_of, checked_tree
 
 log = logging.getLogger(__name__)
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_REQUEST_SECONDS = 10.0
-_DOWNLOADS = 8
+_PARTIAL = "only those of its files are known that a cache has"
 
 
-class HubOrigin:
-    def __init__(self, repository: str, revision: str, patience: float) -> None:
-        import huggingface_hub as hub  # Slow to import, and a folder does not need it.
-        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+class _Listed(NamedTuple):
+    tree: Tree
+    whole: bool
 
-        self.model = repository
-        self._api = hub.HfApi()
-        self._offline = hub.constants.HF_HUB_OFFLINE
-        self._revision = revision
-        self._request_seconds = min(max(patience, 1.0), _REQUEST_SECONDS)
-        self._files: set[str] | None = None
-        with self._explained():
-            validate_repo_id(repository)
-        if ".." in revision or revision.startswith("/") or not revision.isprintable():
-            raise InvalidInput(f"{revision!r} is not a branch, a tag or a commit")
-        self._cache = Path(hub.constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
-        self.version = revision if _COMMIT.fullmatch(revision) else self._resolve_branch()
 
-    def catalog(self) -> Manifest:
-        if self._cached is not None:
-            return self._cached.manifest
-        listing = self._listing()
-        with self._explained(), ThreadPoolExecutor(_DOWNLOADS) as executor:
-            return listing.catalog(list(executor.map(self._remote_entries, listing.files)))[0]
+class HubPlace(Place):
+    """Asks the Hub only what the fleet has not, and makes do without it where it can."""
 
-    def open(self) -> Checkpoint:
-        if self._cached is not None:
-            return self._cached
-        listing = self._listing()
-        return Checkpoint(self.download(listing.files), listing)
+    def __init__(self, address: HubAddress, effort: Effort, board: Board) -> None:
+        self.address, self.model = address, address.model
+        self._effort, self._board = effort, board
+        self._api = HubApi(address.repository)
+        self.cache = HubCache(self._api.cache_folder, address.repository)
+        self._notes: list[str] = []
+        self._listing = threading.Lock()
+        self._listed: _Listed | Unavailable | None = None
+        self._outage: Unavailable | None = None
+        self._copies: dict[str, Path | None] = {}
+        revision = address.revision
+        self.commit = revision if COMMIT.fullmatch(revision) else self._resolve_branch()
 
-    def download(self, files: Sequence[str]) -> Path:
-        """Bring files of this commit into the cache, and return the folder that has them."""
-        with self._explained(), ThreadPoolExecutor(_DOWNLOADS) as executor:
-            list(executor.map(self._download, files))
-        self._remember_branch()
-        return self._cache / "snapshots" / self.version
+    @property
+    def entry(self) -> str:  # type: ignore[override]
+        path = self.address.path
+        return path.rpartition("/")[2] if path and path in self._tree().tree else ""
+
+    @property
+    def latency(self) -> float:  # type: ignore[override]
+        return self._api.web.latency
+
+    @property
+    def notes(self) -> list[str]:
+        return self._notes
+
+    @property
+    def is_whole(self) -> bool:
+        """With no list at all, only a peer can supply it, and that has the commit's own."""
+        try:
+            return self._tree().whole
+        except Unavailable:
+            return True
 
     @cached_property
-    def _cached(self) -> Checkpoint | None:
-        """The checkpoint in the cache, if it is provably whole: a cache may hold any subset."""
-        snapshot = self._cache / "snapshots" / self.version
-        if (snapshot / INDEX).exists() or (snapshot / SINGLE).exists():
-            with contextlib.suppress(NotFound):
-                return open_folder(snapshot)
-        return None
+    def prefix(self) -> str:
+        """What precedes the name of each of its files, in the repository."""
+        try:
+            path = self.address.path.removesuffix(self.entry).rstrip("/")
+        except Unavailable:
+            path = self.address.path
+        return f"{path}/" if path else ""
+
+    def everything(self) -> Mapping[str, File]:
+        return self._files
+
+    def copy_of(self, file: File) -> Path | None:
+        if file.name not in self._copies:
+            self._copies[file.name] = self.cache.copy_of(self.commit, self.prefix + file.name, file)
+        return self._copies[file.name]
+
+    def is_remote(self, file: File) -> bool:
+        return bool(file.size) and self.copy_of(file) is None
+
+    def reading(
+        self, file: File, start: int, end: int, effort: Effort
+    ) -> AbstractContextManager[Stream]:
+        if (copy := self.copy_of(file)) is not None:
+            return local.reading(copy, "", start)
+        return self._api.reading(self.commit, self.prefix + file.name, file, start, end, effort)
+
+    def remember(self) -> None:
+        """Note in the cache what offline use needs. Raises `OSError`."""
+        listed = self._listed
+        tree = listed.tree if isinstance(listed, _Listed) and listed.whole else None
+        self.cache.remember(self.address.revision, self.commit, tree)
+
+    def leave_to_peers(self) -> None:
+        """Drop a list that is not whole."""
+        self._listed = self._outage
+        vars(self).pop("_files", None)
+        self._notes = [note for note in self._notes if not note.endswith(_PARTIAL)]
+
+    def close(self) -> None:
+        self._api.web.close()
+
+    @cached_property
+    def _files(self) -> dict[str, File]:
+        tree, prefix = self._tree().tree, self.prefix
+        named = ((n.removeprefix(prefix), e) for n, e in tree.items() if n.startswith(prefix))
+        files = {name: File(name, e["size"], blob_of(e) or self.commit + "?") for name, e in named}
+        if prefix and not files:
+            raise NotFound(
+                f"The Hub model {self.address.repository!r} has no subfolder or file "
+                f"{self.address.path!r}: check the path, and write a slash in a branch as %2F"
+            )
+        return files
 
     def _resolve_branch(self) -> str:
+        revision, endpoint = self.address.revision, self._api.endpoint
+        topic = ("hub-branch", self.address.repository, revision)
+        cached, noted = self.cache.commit_of(revision), ""
+
+        def ask(last: Note | None) -> Note:
+            nonlocal noted
+            noted = "" if cached and self._api.offline else _commit_in(last)
+            effort = self._brief_effort() if noted or cached else self._effort
+            return {"endpoint": endpoint, "commit": self._api.commit_of(revision, effort)}
+
+        def will_do(note: Note, fresh: bool) -> bool:
+            return fresh and note.get("endpoint") == endpoint and bool(_commit_in(note))
+
         try:
-            return self._ask(self._revision)
+            return _commit_in(self._settle(topic, ask, will_do))
         except Unavailable as error:
-            try:
-                commit = (self._cache / "refs" / self._revision).read_text().strip()
-            except (OSError, ValueError):
+            if not (commit := noted or cached):
                 raise Unavailable(
                     f"{error}; to read it from a peer, give its commit as the revision"
                 ) from None
-            if not _COMMIT.fullmatch(commit):
-                raise
-            if not self._offline:
-                log.warning("Cannot reach the Hub: using the cached commit of %r.", self.model)
-            return commit
+            self._outage = error
+        self._board.offer(topic, {"endpoint": "", "commit": commit})
+        whose = "the fleet" if noted else "the cache"
+        self._note(f"{revision!r} is taken to be {commit}, as {whose} last saw it")
+        return commit
 
-    def _remember_branch(self) -> None:
-        """Downloads name the commit, so the library does not note the branch for offline use."""
-        if self._revision != self.version:
-            reference = self._cache / "refs" / self._revision
-            draft = self._cache / f".{uuid.uuid4().hex}"
-            with contextlib.suppress(OSError):  # A read-only cache is common, and still usable.
-                reference.parent.mkdir(parents=True, exist_ok=True)
-                draft.write_text(self.version)
-                draft.replace(reference)
+    def _tree(self) -> _Listed:
+        with self._listing:
+            if self._listed is None:
+                try:
+                    self._listed = self._list()
+                except Unavailable as error:
+                    self._listed = error
+        if isinstance(self._listed, Unavailable):
+            raise Unavailable(str(self._listed))
+        return self._listed
 
-    def _ask(self, revision: str) -> str:
-        with self._explained():
-            info = self._api.model_info(
-                self.model, revision=revision, timeout=self._request_seconds
-            )
-        if not _COMMIT.fullmatch(info.sha or ""):
-            raise Unavailable(f"The Hub named no commit for {self.model!r}: check HF_ENDPOINT")
-        self._files = {file.rfilename for file in info.siblings or ()}
-        return str(info.sha)
+    def _list(self) -> _Listed:
+        topic = ("hub-tree", self.address.repository, self.commit)
+        if (tree := self.cache.tree(self.commit)) is not None:
+            self._board.offer(topic, {"files": tree, "whole": True})
+            return _Listed(tree, True)
+        here, noted = self.cache.contents(self.commit), None
 
-    def _listing(self) -> Listing:
-        if self._files is None:
-            self._ask(self.version)
-        with self._explained():
-            return choose_files(
-                f"The Hub model {self.model!r}",
-                self._files or (),
-                lambda name: self._download(name).read_bytes(),
-            )
+        def ask(last: Note | None) -> Note:
+            nonlocal noted
+            noted = _listed_in(last)
+            effort = self._brief_effort() if noted or here else self._effort
+            return {"files": self._api.tree(self.commit, effort), "whole": True}
 
-    def _download(self, file: str) -> Path:
-        return Path(self._api.hf_hub_download(self.model, file, revision=self.version))
+        def will_do(note: Note, fresh: bool) -> bool:
+            listed = _listed_in(note)
+            return bool(listed and listed.whole and all(map(blob_of, listed.tree.values())))
 
-    def _remote_entries(self, file: str) -> list[Entry]:
-        header = self._api.parse_safetensors_file_metadata(self.model, file, revision=self.version)
-        listed = {name: vars(tensor) for name, tensor in header.tensors.items()}
-        return entries_of(f"{file!r} of {self.model!r}", listed)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
-        name = repr(self.model)
         try:
-            yield
-        except errors.HFValidationError:
-            raise InvalidInput(f"{name} is not the name of a Hub model, like ORG/NAME") from None
-        except errors.GatedRepoError:
-            raise Unauthorized(
-                f"The Hub model {name} is gated: accept its terms, and set HF_TOKEN"
-            ) from None
-        except errors.RepositoryNotFoundError:
-            raise NotFound(
-                f"There is no folder {name}, and no Hub model of that name that you may see: "
-                "check the name, or set HF_TOKEN if it is private"
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise NotFound(f"The Hub model {name} has no revision {self._revision!r}") from None
-        except errors.SafetensorsParsingError as error:
-            raise InvalidInput(f"The Hub model {name} is damaged: {_first_line(error)}") from None
-        except _connection_errors() as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403):
-                raise Unauthorized(f"The Hub refuses {name} ({status}): check HF_TOKEN") from None
-            if status == 404:
-                raise NotFound(
-                    f"There is no folder {name}, and the Hub lacks it or a file of it"
-                ) from None
-            raise Unavailable(
-                f"{name} is not a folder, and cannot be fetched from the Hub "
-                f"({_first_line(error)}): check the network, HF_HUB_OFFLINE and the cache's disk"
-            ) from None
+            return _Listed(self._settle(topic, ask, will_do)["files"], True)
+        except Unavailable as error:
+            if noted is None and not here:
+                raise
+            self._outage = error
+        if noted is not None and (noted.whole or noted.tree.keys() >= here.keys()):
+            listed = noted
+        else:
+            self._board.offer(topic, {"files": here, "whole": False})
+            listed = _Listed(here, False)
+        if not listed.whole:
+            self._note(_PARTIAL)
+        return listed
+
+    def _settle(
+        self,
+        topic: tuple[str, ...],
+        ask: Callable[[Note | None], Note],
+        will_do: Callable[[Note, bool], bool],
+    ) -> Note:
+        """One that may not ask the Hub takes no turn from those who may."""
+        if self._api.offline:
+            return ask(self._board.last(topic))
+        return self._board.settle(topic, ask, will_do)
+
+    def _brief_effort(self) -> Effort:
+        """Where there is something to fall back on, the Hub is not waited for as long."""
+        patience = 0 if self._outage else min(self._effort.patience, self._effort.silence)
+        return Effort(patience, self._effort.silence, self._effort.unanswered)
+
+    def _note(self, consequence: str) -> None:
+        why = "HF_HUB_OFFLINE is set" if self._api.offline else "The Hub does not answer"
+        self._notes.append(f"{why}, so {consequence}")
+        if not self._api.offline:
+            log.warning("%s. For %r, %s.", self._outage, self.model, consequence)
 
 
-def _connection_errors() -> tuple[type[Exception], ...]:
-    """`huggingface_hub` lets through the errors of its HTTP library, which varies by version."""
-    libraries = (sys.modules.get(name) for name in ("httpx", "httpx2"))
-    return (OSError, *(library.HTTPError for library in libraries if library))
+def _commit_in(note: Note | None) -> str:
+    commit = str((note or {}).get("commit"))
+    return commit if COMMIT.fullmatch(commit) else ""
 
 
-def _first_line(error: Exception) -> str:
-    return printable(str(error).partition("\n")[0].partition(". ")[0]) or type(error).__name__
+def _listed_in(note: Note | None) -> _Listed | None:
+    try:
+        return _Listed(checked_tree((note or {}).get("files")), (note or {}).get("whole") is True)
+    except ValueError:
+        return None

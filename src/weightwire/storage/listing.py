@@ -23,7 +23,8 @@ _NUMBERED = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.safetensors")
 class Listing(NamedTuple):
     where: str  # Names the folder or repository in errors.
     files: list[str]
-    file_of: Mapping[str, str]  # The index, where there is one.
+    file_of: Mapping[str, str]  # What the index says, where there is one.
+    index_name: str = ""
 
     def catalog(self, entries: Sequence[list[Entry]]) -> tuple[Manifest, list[list[Entry]]]:
         """Given each file's entries: the tensors in file order, and the entries that they are."""
@@ -64,10 +65,10 @@ def choose_files(
         files = sorted(set(file_of.values()))
         # transformers leaves the old index behind when it saves one file over several.
         if named or SINGLE not in top or any(file in present for file in files):
-            _require(where, files, present)
+            _require(where, files, present, "its index names")
             if not named:
                 _warn_of_rivals(where, files, top)
-            return Listing(where, files, file_of)
+            return Listing(where, files, file_of, index)
     files = [SINGLE] if SINGLE in top else [name for name in top if name.endswith(".safetensors")]
     if not files:
         others = [repr(n) for n in top if n.endswith(_OTHER_FORMATS) and n != "training_args.bin"]
@@ -82,7 +83,7 @@ def choose_files(
     for stem, count in {(m[1], m[3]) for m in map(_NUMBERED.fullmatch, files) if m}:
         if f"{stem}-00000-of-{count}.safetensors" not in present:  # A few tools count from zero.
             expected = [f"{stem}-{n + 1:05}-of-{count}.safetensors" for n in range(int(count))]
-            _require(where, expected, present)
+            _require(where, expected, present, "its other files count on")
     return Listing(where, files, {})
 
 
@@ -107,12 +108,16 @@ def _weight_map(shown: str, text: bytes) -> dict[str, str]:
             f"{shown} is not JSON with a weight_map from tensors to files{detail}: "
             "save or download it again"
         ) from None
-    if outside := [repr(str(p)) for p in paths if p.is_absolute() or ".." in p.parts]:
+    strays = (p for p in paths if p.is_absolute() or ".." in p.parts or "\0" in str(p))
+    if outside := [repr(str(path)) for path in strays]:
         raise InvalidInput(f"{shown} points outside that folder, at {first_few(outside)}")
     plain = {file: str(PurePosixPath(file)) for file in set(file_of.values())}
     return {name: plain[file] for name, file in file_of.items()}
 
 
-def _require(where: str, files: list[str], present: Collection[str]) -> None:
+def _require(where: str, files: list[str], present: Collection[str], why: str) -> None:
     if absent := [repr(file) for file in files if file not in present]:
-        raise NotFound(f"{where} lacks {first_few(absent)}: finish copying or downloading it")
+        raise NotFound(
+            f"{where} lacks {first_few(absent)}, which {why}: finish copying, uploading or "
+            "downloading it"
+        )

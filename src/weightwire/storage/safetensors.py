@@ -6,14 +6,14 @@ are kept: the tensors tile the data exactly, with no gap, overlap or trailing by
 
 import json
 import math
-import os
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from weightwire.errors import InvalidInput, NotFound
+from weightwire.errors import InvalidInput
 from weightwire.layout.dtypes import DTYPES
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_FIRST_READ_BYTES = 8 << 10  # Most headers of a sharded checkpoint then take one request.
 _CODES = {dtype.safetensors: code for code, dtype in enumerate(DTYPES) if dtype.safetensors}
 LFS_POINTER = b"version https://git-lfs"
 _ZIP, _PICKLE, _GGUF = b"PK\x03\x04", b"\x80\x02", b"GGUF"
@@ -27,64 +27,36 @@ class Entry(NamedTuple):
     shape: list[int]
 
 
-class Stamp(NamedTuple):
-    """What any write to a file changes. `ctime` does even when a copy preserves `mtime`."""
-
-    size: int
-    modified: int
-    changed: int
-
-    @classmethod
-    def of(cls, fd: int) -> "Stamp":
-        status = os.fstat(fd)
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
 class Header(NamedTuple):
-    path: Path
-    stamp: Stamp
-    text: bytes
+    data_start: int
     entries: list[Entry]  # In the file's order.
 
-    @property
-    def data_start(self) -> int:
-        return 8 + len(self.text)
 
-
-def read_header(path: Path) -> Header:
-    shown = repr(str(path))
-    try:
-        if not path.is_file():  # Opening a pipe would block.
-            raise NotFound(f"{shown} is not a file, or links to none: download it again")
-        with path.open("rb") as file:
-            stamp = Stamp.of(file.fileno())
-            opening = file.read(64)
-            length = int.from_bytes(opening[:8], "little")
-            _refuse_other_formats(shown, opening, length)
-            if stamp.size < 8 + length:
-                raise InvalidInput(f"{shown} is truncated inside its header: download it again")
-            file.seek(8)
-            text = file.read(length)
-    except OSError as error:
-        raise InvalidInput(f"{shown} cannot be read: {error.strerror}") from None
+def read_header(shown: str, size: int, read: Callable[[int, int], bytes]) -> Header:
+    """`read` takes a start and an end. `shown` names the file in errors."""
+    opening = read(0, min(size, _FIRST_READ_BYTES))
+    length = int.from_bytes(opening[:8], "little")
+    _refuse_other_formats(shown, opening[:64], length)
+    if size < 8 + length:
+        raise InvalidInput(f"{shown} is truncated inside its header: download it again")
+    text = opening[8 : 8 + length] + read(len(opening), max(8 + length, len(opening)))
 
     try:
         listed = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{shown} has a damaged header ({error}): download it again") from None
-    entries = entries_of(shown, listed)
+    entries = _entries_of(shown, listed)
     expected = 8 + length + (entries[-1].end if entries else 0)
-    if stamp.size != expected:
-        problem = "is truncated" if stamp.size < expected else "is longer than its tensors"
+    if size != expected:
+        problem = "is truncated" if size < expected else "is longer than its tensors"
         raise InvalidInput(
-            f"{shown} {problem}, at {stamp.size:,} bytes where its header says {expected:,}: "
+            f"{shown} {problem}, at {size:,} bytes where its header says {expected:,}: "
             "download it again"
         )
-    return Header(path, stamp, text, entries)
+    return Header(8 + length, entries)
 
 
-def entries_of(shown: str, listed: Any) -> list[Entry]:
-    """Check a parsed header. `shown` names its file in errors."""
+def _entries_of(shown: str, listed: Any) -> list[Entry]:
     try:
         if not isinstance(listed, dict):
             raise ValueError("it is not a JSON object")

@@ -8,9 +8,11 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from weightwire.errors import Conflict
 from weightwire.memory.base import Memory
+from weightwire.memory.mapped import MappedFile
 from weightwire.transfer.offer import Offer
 
 _Release = Callable[[Sequence[Offer], float], None]
@@ -33,7 +35,26 @@ def offers_over(memory: Memory) -> list[Offer]:
 
 
 def release_offers_over(memory: Memory, timeout: float) -> None:
-    for offer in offers_over(memory):
+    _release(offers_over(memory), timeout)
+
+
+def release_offers_of_files(replaced: set[Path], same: set[Path], timeout: float) -> None:
+    """Those with any file that is about to be `replaced`, or with just the `same` files."""
+    served = {offer: _files_of(offer) for offer in _served.copy()}
+    _release(
+        [o for o, files in served.items() if files and (files == same or files & replaced)], timeout
+    )
+
+
+def _files_of(offer: Offer) -> set[Path]:
+    owners = offer.memory.owners
+    return (
+        {owner.path for owner in owners} if isinstance(next(iter(owners), 0), MappedFile) else set()
+    )
+
+
+def _release(offers: list[Offer], timeout: float) -> None:
+    for offer in offers:
         if release := _served.get(offer):
             release([offer], timeout)
 

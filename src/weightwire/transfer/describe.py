@@ -3,7 +3,7 @@
 from weightwire.errors import Conflict
 from weightwire.protocol.coordinator_pb2 import AnnounceReply, Name
 from weightwire.protocol.names import show
-from weightwire.storage.base import Origin
+from weightwire.storage.origin import Origin
 from weightwire.telemetry import Stopwatch
 from weightwire.transfer.node import Node
 from weightwire.transfer.results import VersionInfo, version_info

@@ -8,7 +8,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -64,7 +64,17 @@ class _History:
 
 
 class Dialer:
-    def __init__(self, node: Node, relay: Relay, timeout: float, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        relay: Relay,
+        timeout: float,
+        wake: Callable[[], None],
+        kind: type[PeerSource] = PeerSource,
+        only: Collection[str] | None = None,
+    ) -> None:
+        """Of the transports, it uses `only` these, or else `tcp`."""
+        self._kind, self._only = kind, only
         self.on_device = False
         self.catalog: Manifest | None = None  # From the first to answer.
         self.open: dict[str, PeerSource] = {}
@@ -93,6 +103,8 @@ class Dialer:
                 rdma=has_rdma(),
                 on_device=self.on_device,
             )
+            if self._only is not None:
+                transports = [name for name in transports if name in self._only] or ["tcp"]
             history = self._histories[holder.id] = _History(holder, transports)
         history.holder, now = holder, time.monotonic()
         while holder.id not in self.open and holder.id not in self._attempts:
@@ -104,7 +116,7 @@ class Dialer:
                 self._note(history, ways[0], LinkError(why, lasting=True))
                 continue
             history.attempts += 1
-            source = PeerSource(self._node, holder, transport, content, self._timeout)
+            source = self._kind(self._node, holder, transport, content, self._timeout)
             attempt = self._attempts[holder.id] = _Attempt(source, now, seconds)
             threading.Thread(
                 target=self._attempt,

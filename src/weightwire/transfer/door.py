@@ -54,6 +54,9 @@ def _answer_one_pull(channel: Channel, shop: Shop, nonce: bytes) -> bool:
         channel.send(Reply(inventory=Inventory(proof=proof, versions=versions, address=address)))
     elif request.drain:
         channel.send(Reply(draining=Draining(proof=proof, readers=_drain(shop))))
+    elif (outlet := shop.outlets.get(request.holder_id)) is not None:
+        outlet.serve(channel, request, shop, proof)
+        return True
     else:
         offer = _admit(channel, request, shop)
         try:

@@ -4,6 +4,7 @@ A parcel counts only once it is checked, and is never written again after that.
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import lru_cache
 
@@ -30,6 +31,7 @@ class Fill:
         self.memory = memory
         self.dirty = False
         self.keeps_digests = False  # For one that will serve. Its readers wait for each digest.
+        self.on_digests: Callable[[Ints, Digests], None] | None = None  # Told of new blocks.
         self._blocks = memory.manifest.blocks
         self.digests: Digests = np.zeros(len(self._blocks), dtype=np.uint64)
         self.digested = np.zeros(len(self._blocks), dtype=bool)
@@ -62,6 +64,12 @@ class Fill:
         self.digested[:] = self.digests == digests
         self.ledger.skip(np.flatnonzero(self.digested))
 
+    def keep(self, blocks: Ints, digests: Digests) -> None:
+        """Count as done these blocks, which were found to have these digests."""
+        self.digests[blocks], self.digested[blocks] = digests, True
+        if len(blocks):
+            self.ledger.skip(blocks)
+
     def max_piece_bytes(self, source: Source) -> int:
         return min(source.max_piece_bytes, self._pool.slot_bytes)
 
@@ -85,6 +93,8 @@ class Fill:
             self.digested[blocks] = True
         if self.keeps_digests and len(rest := complete[~self.digested[complete]]):
             self._digest(rest)
+        if self.on_digests is not None and len(complete):
+            self.on_digests(complete, self.digests[complete])
         return nbytes
 
     def copy_ties(self) -> None:
@@ -100,13 +110,15 @@ class Fill:
         places = (
             piece.parcels if self._parcels is None else self._parcels.searchsorted(piece.parcels)
         )
-        extents = self._extents.take(compact(places))
+        extents, portion = self._extents.take(compact(places)), source.portion_bytes
         if piece.dtype is None:
             reach = source.reaches_devices
-            return open_window(self.memory, extents, self._pool, reach_devices=reach)
+            return open_window(
+                self.memory, extents, self._pool, reach_devices=reach, portion_bytes=portion
+            )
         from weightwire.memory.casting import open_cast_window
 
-        return open_cast_window(self.memory, extents, piece.dtype, self._pool)
+        return open_cast_window(self.memory, extents, piece.dtype, self._pool, portion)
 
     def _own(self, wanted: Slices) -> Slices:
         width = self.memory.manifest.width

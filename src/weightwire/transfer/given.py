@@ -19,7 +19,9 @@ class Given(NamedTuple):
 
 def require_torch() -> None:
     if "torch" not in sys.modules:  # Whoever has tensors has imported it.
-        raise InvalidInput("Expected an nn.Module or a mapping from names to torch tensors")
+        raise InvalidInput(
+            "Expected an nn.Module or a mapping from names to torch tensors, or a folder's Path"
+        )
 
 
 def inspect(tensors: object, *, writable: bool) -> Given:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from weightwire.errors import InvalidInput, Unavailable
@@ -15,7 +16,6 @@ from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.results import Report, operation
 from weightwire.transfer.staged import Staged
-from weightwire.transfer.staging import Loan
 from weightwire.transfer.waits import wait_for_readers
 
 
@@ -35,20 +35,23 @@ class Holding:
         *,
         token: str = "",
         staged: Staged | None = None,
-        snapshot: Loan | None = None,
+        on_release: Callable[[], None] = lambda: None,
+        path: Path | None = None,
     ) -> None:
         self.model = record.name.model
         self.version = record.name.version
         self.report = report
+        self.path = path
+        """The folder that has its files, or `None` for tensors."""
         self._node, self._record, self._offer, self._tensors = node, record, offer, tensors
-        self._token, self._staged, self._snapshot = token, staged, snapshot
+        self._token, self._staged, self._on_release = token, staged, on_release
         self._claim = offer.claim if offer else Claim(name=record.name, stamp=record.stamp)
         self._applying = threading.Lock()
         self._pid = os.getpid()
 
     @cached_property
     def tensors(self) -> Mapping[str, Any]:
-        """By name: the caller's, a snapshot's, or the new ones of a pull with no `into`."""
+        """By name: the caller's, a snapshot's, new ones, or for files their paths."""
         return self._tensors()
 
     def apply(self) -> None:
@@ -98,8 +101,7 @@ class Holding:
             self._node.following.drop(self.model, self._token)
             if staged is not None:
                 staged.discard()
-            if self._snapshot is not None:
-                self._snapshot.give_back()
+            self._on_release()
 
     def __enter__(self) -> Self:
         return self

@@ -19,11 +19,14 @@ from weightwire.protocol.coordinator_pb2 import Holder, Record
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import show
 from weightwire.settings import Settings
+from weightwire.storage import Reach
+from weightwire.storage.cells import Cells
 from weightwire.transfer import claims
 from weightwire.transfer.connections import Connections
 from weightwire.transfer.following import Following
 from weightwire.transfer.holder import HolderServer
 from weightwire.transfer.offer import Offer
+from weightwire.transfer.outlet import Outlet
 from weightwire.transfer.peers import PeerDirectory
 from weightwire.transfer.presence import Presence
 from weightwire.transfer.relay import Relay
@@ -51,6 +54,8 @@ class Node:
         # Two halves, so that clients that read from each other cannot starve each other.
         self.pool = BufferPool(settings.buffer_bytes // 2, settings.timeout)
         self._serving_pool = BufferPool(settings.buffer_bytes // 2, WAIT_SECONDS)
+        self.cells = Cells(self._serving_pool)
+        self.outlets: dict[str, Outlet] = {}
         self.connections = Connections()
         self.staging = Staging(settings.staging_device)
         coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
@@ -69,6 +74,10 @@ class Node:
         if self.closed:
             raise InvalidInput("This client is closed: make another with connect()")
 
+    def reach(self, timeout: float) -> Reach:
+        coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
+        return Reach(timeout, self.settings.stall_timeout, coordinator)
+
     def listen(self) -> tuple[HolderServer, Presence]:
         """Start serving. A client that only reads never does."""
         with self._lock:
@@ -78,6 +87,7 @@ class Node:
                     self.settings,
                     self._offers,
                     self._relays,
+                    self.outlets,
                     self.transports,
                     self._serving_pool,
                     self._withdraw,
@@ -231,6 +241,7 @@ class Node:
                 self.transports[name].revoke()
             self._offers.pop(offer.id, None)
             claims.remove(offer)
+            offer.on_release()
             self.following.drop(offer.record.name.model, offer.id)
 
     def _withdraw(self, offers: Sequence[Offer]) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from weightwire.fabric.bypass import COMPLETE
@@ -29,6 +30,7 @@ class Offer:
     admitting: bool = True
     lost_name: bool = False  # It was retired, or stands for other bytes now.
     spoiled: str = ""  # What was found to have happened to its bytes.
+    on_release: Callable[[], None] = lambda: None
     _pulls: dict[Channel, Open] = field(default_factory=dict)
     _changed: threading.Condition = field(default_factory=threading.Condition)
 

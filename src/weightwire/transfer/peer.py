@@ -40,7 +40,8 @@ class PeerSource:
         self.lanes = transport.lanes()
         self.progress = Progress()
         self.latency = float("inf")
-        self.answered = False
+        self.answered = self.wanted_by_others = False
+        self.portion_bytes = 0
         self._node, self._holder, self._transport = node, holder, transport
         self._timeout = timeout
         self._patience = min(node.settings.stall_timeout, timeout)
@@ -83,7 +84,8 @@ class PeerSource:
         wanted = selections.encode(selection)
         with self._channel() as channel:
             asked_at = time.monotonic()
-            data = ask(channel, Request(read=wanted), "data", self._give_way).data
+            request = Request(read=wanted, wanted_by_others=self.wanted_by_others)
+            data = ask(channel, request, "data", self._give_way).data
             self._moved_at, self.progress = time.monotonic(), data.progress
             self.latency = min(self.latency, self._moved_at - asked_at - data.waited_seconds)
             expected = _digests_in(data, selection)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightwire.errors import Conflict, InvalidInput
+from weightwire.layout.manifest import Manifest
 from weightwire.layout.survey import catalog_of
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import KINDS, Digests
@@ -14,6 +15,7 @@ from weightwire.memory.window import digest_blocks
 from weightwire.protocol.coordinator_pb2 import AnnounceReply, Name, Rank, Record
 from weightwire.protocol.names import MAX_RANKS, check_count, check_text, show
 from weightwire.telemetry import Operation
+from weightwire.transfer.folder import hold_folder, paths_in
 from weightwire.transfer.given import inspect, require_torch
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node
@@ -52,9 +54,11 @@ def publish(
     copy: bool,
     dtype: object,
 ) -> Holding:
+    if isinstance(tensors, os.PathLike):
+        return _publish_folder(node, record, tensors, place, clock, copy or dtype is not None)
     require_torch()
     loan, one_by_one = None, _comes_one_by_one(tensors)
-    _, presence = node.listen()
+    node.listen()
     with ExitStack() as on_failure:
         if copy or dtype is not None or one_by_one:
             from weightwire.memory.conversions import parse_conversions
@@ -78,7 +82,38 @@ def publish(
                 memory = loan.slot.mirror(rows, memory.manifest, conversions)
                 loan.slot.copy_from(rows, memory)
 
-        offer = _offer(node, record, memory, rank, clock)
+        catalog = catalog_of(memory.manifest, alone=rank is None)
+        clock.switch("digests")
+        memory.wait_for_devices()
+        digests = digest_blocks(memory, memory.placement.digest_kind, node.pool)
+        offer, report = _announce(node, _offer(record, catalog, memory, digests, rank), clock)
+        on_failure.pop_all()
+
+    if loan is None:
+        return Holding(node, offer.record, offer, named.copy, report)
+    held = partial(_hand_out, loan, record.name)
+    return Holding(node, offer.record, offer, held, report, on_release=loan.give_back)
+
+
+def _publish_folder(
+    node: Node, record: Record, path: object, place: Place, clock: Operation, copies: bool
+) -> Holding:
+    if copies or place.rank or (place.world_size or 1) > 1:
+        raise InvalidInput(
+            "A folder is served as it is, by one process: leave out `copy`, `dtype` and the ranks"
+        )
+    node.listen()
+    clock.switch("digests")
+    folder, memory, digests = hold_folder(path)
+    offer, report = _announce(node, _offer(record, memory.manifest, memory, digests, None), clock)
+    paths = partial(paths_in, folder, memory.manifest)
+    return Holding(node, offer.record, offer, paths, report, path=folder)
+
+
+def _announce(node: Node, offer: Offer, clock: Operation) -> tuple[Offer, Report]:
+    clock.switch("publication")
+    _, presence = node.listen()
+    with ExitStack() as on_failure:
         on_failure.callback(node.release, [offer], 0)
         node.admit_readers(offer)
         reply = presence.announce(offer, node.settings.timeout)
@@ -87,20 +122,18 @@ def publish(
         if reply.outcome not in LISTED:
             raise _conflict(offer, reply)
         on_failure.pop_all()
-
     if offer.record.stamp:
         node.remember_stamp(offer.record)
     stages = clock.stop()
-    report = Report(memory.manifest.nbytes, 0, sum(stages.values()), stages)
-    clock.facts |= facts_of(report) | ({} if rank is None else {"rank": rank.number})
-    held = named.copy if loan is None else partial(_hand_out, loan, record.name)
-    return Holding(node, offer.record, offer, held, report, snapshot=loan)
+    report = Report(offer.memory.manifest.nbytes, 0, sum(stages.values()), stages)
+    clock.facts |= facts_of(report) | ({} if offer.rank is None else {"rank": offer.rank.number})
+    return offer, report
 
 
 def _comes_one_by_one(tensors: object) -> bool:
     from torch import Tensor, nn
 
-    others = (Mapping, nn.Module, Tensor, str, bytes, os.PathLike)
+    others = (Mapping, nn.Module, Tensor, str, bytes)
     return isinstance(tensors, Iterable) and not isinstance(tensors, others)
 
 
@@ -131,15 +164,10 @@ def _rank_of(place: Place, rows: "Rows") -> Rank | None:
 
 
 def _offer(
-    node: Node, record: Record, memory: Memory, rank: Rank | None, clock: Operation
+    record: Record, catalog: Manifest, memory: Memory, digests: Digests, rank: Rank | None
 ) -> Offer:
-    catalog = catalog_of(memory.manifest, alone=rank is None)
-    clock.switch("digests")
-    memory.wait_for_devices()
-    kind = memory.placement.digest_kind
-    digests = digest_blocks(memory, kind, node.pool)
-    record.content, record.nbytes = _content(memory, kind, digests), catalog.nbytes
-    clock.switch("publication")
+    record.content = _content(memory, memory.placement.digest_kind, digests)
+    record.nbytes = catalog.nbytes
     if rank is None:
         return Offer(record, catalog, memory, digests)
     rank.content, rank.catalog = record.content, catalog.digest

@@ -5,12 +5,13 @@ overlap and disagree, and sources that leave a gap.
 """
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from weightwire.errors import Conflict, InvalidInput, Unavailable
+from weightwire.errors import Conflict, InvalidInput, NotFound, Unauthorized, Unavailable
 from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.catalog import needs_of
 from weightwire.layout.columns import ints
@@ -21,10 +22,11 @@ from weightwire.memory.base import Memory
 from weightwire.memory.digests import XXH3
 from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import show
-from weightwire.storage.base import Origin
+from weightwire.storage.origin import Origin
 from weightwire.telemetry import Operation
 from weightwire.transfer import aliasing, claims
 from weightwire.transfer.fill import Fill
+from weightwire.transfer.folder import Folder, paths_in
 from weightwire.transfer.given import Given, inspect
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node
@@ -47,10 +49,14 @@ class Options(NamedTuple):
 def pull(
     node: Node, name: Name, origin: Origin | None, into: object, options: Options, clock: Operation
 ) -> Holding:
+    into = Folder.at(into) if isinstance(into, os.PathLike) else into
+    folder = into if isinstance(into, Folder) else None
     if options.staged and into is None:
         raise InvalidInput("`staged=True` needs the `into` that apply() will fill: pass one")
+    if options.staged and folder is not None:
+        raise InvalidInput("A folder's files appear only once all have come: leave out `staged`")
     clock.switch("planning")
-    given = target = None if into is None else inspect(into, writable=True)
+    given = target = None if into is None or folder else inspect(into, writable=True)
     with node.following.wanting(name), ExitStack() as on_failure:
         staged = None
         if given is not None and options.staged:
@@ -61,7 +67,7 @@ def pull(
         clock.switch("discovery")
         with Sources(node, name, origin, options.timeout, clock) as sources:
             job = _Pull(node, sources, options, staged)
-            fill, offer = job.run(target)
+            fill, offer = job.run(target) if folder is None else job.run_into(folder)
         on_failure.pop_all()
 
         clock.switch("publication")
@@ -75,6 +81,11 @@ def pull(
     report = sources.report(fill.memory.manifest.nbytes, clock.stop())
     clock.facts |= facts_of(report)
     tensors: Callable[[], Mapping[str, Any]]
+    if folder is not None:
+        tensors, done = partial(paths_in, folder.path, fill.memory.manifest), folder.on_release
+        return Holding(
+            node, record, offer, tensors, report, token=token, on_release=done, path=folder.path
+        )
     tensors = partial(as_tensors, fill.memory) if given is None else given.named.copy
     if staged is not None:
         tensors = partial(_refuse_unapplied, name)
@@ -118,6 +129,66 @@ class _Pull:
                 if self._staged is not None:
                     self._staged.require_fit()
                 return fill, self._announce(fill) if serve else None
+
+    def run_into(self, folder: Folder) -> tuple[Fill, Offer | None]:
+        """The lock comes before the seat, or its holder might follow one who waits for it."""
+        node, sources, inbox, timeout = (
+            self._node,
+            self._sources,
+            folder.inbox,
+            self._options.timeout,
+        )
+        serve = self._options.serve and _can_serve(node, sources)
+        with (
+            inbox.locked(node.settings.name, timeout),
+            node.relaying(sources.relay) if serve else nullcontext(),
+        ):
+            self._clock.switch("planning")
+            fill = self._plan_files(folder, serve)
+            sources.cover(fill.ledger)
+            sources.relay.accepted.set()
+            sources.began_writing = True
+            with failing_loudly(lambda: False, plainly=(Unauthorized, NotFound)):
+                fetch(fill, sources, is_main=True)
+                self._require_unspoiled()
+            sources.close()
+            self._clock.switch("publication")
+            claims.release_offers_of_files(inbox.replaced, inbox.held if serve else set(), timeout)
+            self._clock.switch("apply")
+            inbox.install()
+            inbox.warn_of_strays(fill.needs.catalog)
+            folder.on_install()
+            if self._offer is not None:
+                self._offer.on_release = folder.on_release
+            return fill, self._announce(fill) if serve else None
+
+    def _plan_files(self, folder: Folder, serve: bool) -> Fill:
+        sources, me, where = self._sources, self._sources.roster.me, show(self._sources.record.name)
+        catalog = folder.catalog
+        if catalog is not None:
+            wanted = folder.choice.of(catalog, where)
+            self._node.remember_manifest(wanted)
+            me.nbytes, me.manifest = wanted.nbytes, b"" if wanted == catalog else wanted.digest
+        else:
+            me.nbytes = sources.record.nbytes
+            me.manifest = ascii(tuple(folder.choice)).encode() if any(folder.choice) else b""
+        if serve:
+            me.MergeFrom(self._node.way_in(None))
+        sources.join(XXH3, set())
+        if catalog is None:
+            wanted = folder.choice.of(catalog := sources.catalog(None), where)
+            sources.roster.note_size(wanted.nbytes)
+        with self._clock.during("staging"):
+            folder.make_room(dict(zip(wanted.names, wanted.own_bytes.tolist(), strict=True)))
+            content = sources.record.content
+            memory, blocks, digests = folder.inbox.open(wanted, content, digest_all=serve)
+        fill = Fill(memory, self._node.pool)
+        fill.keeps_digests, fill.on_digests = True, folder.inbox.note
+        fill.want(Ledger(needs_of(wanted, catalog, False, False)))
+        fill.keep(blocks, digests)
+        if serve:
+            self._admit_followers(fill, catalog)
+        return fill
 
     def _plan(self, given: Given | None, serve: bool) -> Fill:
         sources = self._sources
@@ -192,8 +263,11 @@ class _Pull:
                 for place, row in enumerate(tangled.tolist()):
                     memory.copy_row(row, rehearsed, place)
             fill.copy_ties()
-            if self._offer is not None and self._offer.spoiled:  # One of our readers noticed.
-                raise Conflict(f"{self._offer.spoiled}, so something else writes to it")
+            self._require_unspoiled()
+
+    def _require_unspoiled(self) -> None:
+        if self._offer is not None and self._offer.spoiled:  # One of our readers noticed.
+            raise Conflict(f"{self._offer.spoiled}, so something else writes to it")
 
     def _announce(self, fill: Fill) -> Offer:
         offer, roster = self._offer, self._sources.roster

@@ -11,6 +11,8 @@ from weightwire.layout.manifest import Manifest
 from weightwire.protocol.coordinator_pb2 import Name, Version
 from weightwire.telemetry import Operation, Stage, format_bytes, printable
 
+_Kinds = tuple[type[WeightwireError], ...]
+
 
 @dataclass(frozen=True)
 class SourceReport:
@@ -78,11 +80,16 @@ def facts_of(report: Report) -> dict[str, Any]:
 
 
 @contextmanager
-def failing_loudly(is_dirty: Callable[[], bool]) -> Iterator[None]:
-    """Around writes to the caller's tensors: every failure then says what became of them."""
+def failing_loudly(is_dirty: Callable[[], bool], *, plainly: _Kinds = ()) -> Iterator[None]:
+    """Around writes to the caller's tensors: every failure then says what became of them.
+
+    Errors of the kinds in `plainly` stay as they are, for as long as nothing has been written.
+    """
     try:
         yield
     except (WeightwireError, OSError, MemoryError, RuntimeError) as error:  # CUDA raises the last.
+        if isinstance(error, plainly) and not is_dirty():
+            raise
         state = "is partly written: pull again before using it" if is_dirty() else "is unchanged"
         cause = None if isinstance(error, WeightwireError) else error
         raise TransferFailed(f"{error}. The destination {state}", is_dirty()) from cause

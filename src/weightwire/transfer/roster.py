@@ -15,7 +15,7 @@ from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import show, storage_content
-from weightwire.storage.base import Origin
+from weightwire.storage.origin import Origin
 from weightwire.transfer.node import Node
 from weightwire.transfer.ranks import ranks_awaited
 from weightwire.transfer.relay import Relay
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_BEAT_SECONDS = 0.1  # Soon and then often, as a reader is moved only when it has just begun.
 _BEAT_GROWTH = 1.5
+_FIRST_LOOK_SECONDS = 0.02
+_LOOK_GROWTH = 1.15
 _WATCH_SECONDS = 1.0
 _JOIN_SECONDS = 30.0  # A thousand readers that start together are seated one by one.
 _MAX_AVOIDED = 256
@@ -42,14 +44,18 @@ class Roster:
         self._lock = threading.Lock()
         self._tag = ""
         self._assigned: Picks | None = None
-        self._wants_holders = self._wants_members = False
+        self._wants_holders = self._wants_members = self._wants_readers = False
         self._joined = self._left = self._running = False
         self._poked = threading.Event()
-        self._longest_pause = _WATCH_SECONDS
+        self._pause = self._longest_pause = _WATCH_SECONDS
 
     @property
     def record(self) -> pb.Record:
         return self.version.record
+
+    @property
+    def is_seated(self) -> bool:
+        return self._joined
 
     def await_version(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -137,6 +143,13 @@ class Roster:
             self._poked.set()
             self._start()
 
+    def watch_readers(self, wanted: bool) -> None:
+        """Often at first, when those who start together with us are arriving."""
+        was_wanted, self._wants_readers = self._wants_readers, wanted
+        if wanted and not was_wanted:
+            self._pause = _FIRST_LOOK_SECONDS
+            self._poked.set()
+
     def look(self, wait: float = 0) -> bool:
         """Ask who holds the version now, and say whether there is anything new."""
         reply = self._node.directory.find(self._name, network_id(), self._tag, wait, None)
@@ -165,14 +178,16 @@ class Roster:
     def _start(self) -> None:
         if not self._running:
             self._running = True
+            may_move = self.swarm.may_move(self.me)
+            self._pause = _FIRST_BEAT_SECONDS if may_move else self._longest_pause / 4
             threading.Thread(target=self._run, name="weightwire-roster", daemon=True).start()
 
     def _run(self) -> None:
-        pause = _FIRST_BEAT_SECONDS if self.swarm.may_move(self.me) else self._longest_pause / 4
         while True:
-            self._poked.wait(_FIRST_BEAT_SECONDS if self._wants_holders else pause)
+            self._poked.wait(_FIRST_BEAT_SECONDS if self._wants_holders else self._pause)
             self._poked.clear()
-            pause = min(pause * _BEAT_GROWTH, self._longest_pause)
+            growth = _LOOK_GROWTH if self._wants_readers else _BEAT_GROWTH
+            self._pause = min(self._pause * growth, self._longest_pause)
             if self._left:
                 return
             try:
@@ -190,6 +205,7 @@ class Roster:
         with self._lock:
             request = pb.JoinRequest(name=self._name, reader=self.me)
         request.wants_members, self._wants_members = self._wants_members, False
+        request.wants_members |= self._wants_readers
         sent = request.reader.reading
         sent.verified_bytes = self._relay.verified_bytes
         if self._relay.drained:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,6 +28,9 @@ from weightwire.transfer.relay import Relay
 from weightwire.transport.base import Transport
 from weightwire.transport.channel import Channel, LinkError
 
+if TYPE_CHECKING:
+    from weightwire.transfer.outlet import Outlet
+
 log = logging.getLogger(__name__)
 
 WAIT_SECONDS = 0.1  # After this a reader hears "not yet", and so knows that we are alive.
@@ -40,6 +44,7 @@ class Shop:
     settings: Settings
     offers: Mapping[str, Offer]
     relays: Mapping[str, Relay]  # The pulls under way, even those that have no offer yet.
+    outlets: Mapping[str, "Outlet"]
     transports: Mapping[str, Transport]
     pool: BufferPool
     withdraw: Callable[[Sequence[Offer]], None]
@@ -172,7 +177,7 @@ class Session:
             else memory.manifest.blocks.row[selection]
         )
         if not memory.still_allocated(rows):
-            raise self._withdraw("a tensor's storage was freed")
+            raise self._withdraw("a tensor's storage was freed, or a file cut short,")
 
     def _require_unchanged(self, selection: Selection) -> None:
         blocks = np.r_[self._blocks_under(selection)]

@@ -1,8 +1,9 @@
-"""The contract of a source: a holder or a checkpoint that one pull has opened."""
+"""The contract of a source: a holder or an origin that one pull has opened."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from weightwire.layout.columns import Ints
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.slices import Selection
 from weightwire.memory.digests import Digests
@@ -19,6 +20,14 @@ class Stuck(LinkError):
     """The holder itself is the trouble, so another transport would do no better."""
 
 
+class Share(NamedTuple):
+    """The parcels that a source is to supply, where that is not all that it has."""
+
+    parcels: Ints
+    costs: Ints  # The bytes that it must read for each.
+    max_bytes: int  # In one piece.
+
+
 class Source(Protocol):
     """Several threads read from it at once. Every failure of its own is a `LinkError`."""
 
@@ -30,6 +39,7 @@ class Source(Protocol):
     digest_kind: str
     lanes: int
     max_piece_bytes: int
+    portion_bytes: int  # How much of a buffer one of its pieces takes. 0 is all.
     reaches_devices: bool
     latency: float  # The shortest round trip seen, in seconds.
     progress: Progress  # What it last said of its own pull.

@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
-from weightwire.errors import Unauthorized, Unavailable, WeightwireError
+from weightwire import storage
+from weightwire.errors import NotFound, Unauthorized, Unavailable, WeightwireError
 from weightwire.fabric.partial import worth_dialling
 from weightwire.fabric.swarm import FEEDS, Swarm, may_read, suffices
 from weightwire.layout.ledger import Ledger
@@ -22,12 +23,14 @@ from weightwire.memory.digests import SUM64
 from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record
 from weightwire.protocol.directory_client import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show
-from weightwire.storage.base import Origin
+from weightwire.storage.origin import Origin
 from weightwire.telemetry import Stage, Stopwatch
 from weightwire.transfer.connections import make_room_for
+from weightwire.transfer.crew import Crew, Helper
 from weightwire.transfer.dialer import Dialer
 from weightwire.transfer.feeds import Feeds
 from weightwire.transfer.node import Node
+from weightwire.transfer.outlet import Outlet
 from weightwire.transfer.ranks import (
     catalog_of_ranks,
     has_unheard_rival,
@@ -38,8 +41,8 @@ from weightwire.transfer.ranks import (
 from weightwire.transfer.relay import Relay
 from weightwire.transfer.results import Report, SourceReport
 from weightwire.transfer.roster import Roster
-from weightwire.transfer.source import Source, Stuck
-from weightwire.transfer.stored import LastResort
+from weightwire.transfer.source import Share, Source, Stuck
+from weightwire.transfer.stored import LastResort, Pinned, is_in_storage
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
@@ -71,7 +74,10 @@ class Sources:
         self._spent = 0.0
         self._dialer = Dialer(node, self.relay, max(timeout, MIN_ATTEMPT_SECONDS), self.wake)
         self._feeds = Feeds(self.roster, self._dialer, self.relay, self.wake)
-        self._storage = LastResort(origin, timeout)
+        self._pinned = Pinned(name, origin, node.reach(timeout))
+        self._storage = LastResort(node, self._pinned, timeout)
+        self._crew = Crew(node, self.roster, self.relay, self._allowance, self.wake)
+        self._outlet: Outlet | None = None
         self._digest_kind = ""
         self._considered: Swarm | None = None
         self._wants_catalog = self._lacking = self._starving = self._cancelled = False
@@ -86,6 +92,7 @@ class Sources:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
         self.roster.leave(announced=False)
+        self._outlet.leave() if self._outlet else self._pinned.rest()
 
     @property
     def record(self) -> Record:
@@ -94,12 +101,18 @@ class Sources:
     @property
     def fallbacks(self) -> list[str]:
         stored = [f"storage was passed over: {why}" for why in self._storage.failures]
-        return self.roster.notes + self._dialer.fallbacks + stored
+        passed_over = self._dialer.fallbacks + self._crew.fallbacks + stored
+        return self._pinned.notes + self.roster.notes + passed_over
 
     def join(self, digest_kind: str, excluded: set[str]) -> None:
         """Once `roster.me` says what is wanted. `excluded` serve the destination itself."""
         self._digest_kind, self._dialer.on_device = digest_kind, digest_kind == SUM64
-        self._feeds.excluded = excluded
+        self._feeds.excluded, me, record = excluded, self.roster.me, self.record
+        if me.transports and is_in_storage(record) and storage.is_remote(record.name.model):
+            me.reading.reads_for_others, node = True, self._node
+            self._outlet = Outlet(
+                node.outlets, self.relay, record.content, self._pinned, node.cells
+            )
         with self.clock.during("discovery"):
             self.roster.join(excluded, self._timeout)
 
@@ -182,8 +195,13 @@ class Sources:
             # The others stay until those that replace them have answered.
             others = [s for s in found if s not in feeds and ledger.may_gain_from(s.manifest)]
             feeds |= dict.fromkeys(others, max(FEEDS // max(len(others), 1), 1))
+        if (stored := self._storage.source) in feeds and stored is not None:
+            feeds |= dict.fromkeys(self._crew.tend(stored, ledger.plan), FEEDS)
         self.reads_from_relay = any(self._feeds.is_relay(source.id) for source in feeds)
         return feeds
+
+    def share_of(self, source: Source) -> Share | None:
+        return self._crew.share_of(source)
 
     def heard(self, source: Source, nbytes: int) -> bool:
         """From a lane: a source sent `nbytes`, or "not yet". Returns whether to go on with it."""
@@ -203,18 +221,22 @@ class Sources:
             self._spent += time.monotonic() - began
 
     def open_sources(self) -> list[Source]:
-        return [*self._dialer.open.values(), *filter(None, [self._storage.source])]
+        return [*self._holders_and_storage(), *self._crew.dialer.open.values()]
 
     def drop(self, source: Source, error: LinkError | None) -> None:
         """Close a source that nothing reads from any more. An error is held against it."""
-        self._starving |= error is not None and self.began_writing  # Answering is no progress.
+        if error is not None and self.began_writing and not isinstance(source, Helper):
+            self._starving = True  # Answering is no progress.
         if source is self._storage.source:
             self._storage.close(error)
+        elif isinstance(source, Helper):
+            self._crew.drop(source, error)
         else:
             self._dialer.drop(source.id, error)
 
     def close(self) -> None:
         self._dialer.close()
+        self._crew.close()
         self._storage.close(None)
         self.roster.watch_holders(False)
         self._node.connections.sweep()
@@ -270,7 +292,10 @@ class Sources:
 
     def usable(self) -> list[Source]:
         failed = self._dialer.condemned()
-        return [source for source in self.open_sources() if source.id not in failed]
+        return [source for source in self._holders_and_storage() if source.id not in failed]
+
+    def _holders_and_storage(self) -> list[Source]:
+        return [*self._dialer.open.values(), *filter(None, [self._storage.source])]
 
     def _pin_again(self) -> None:
         """Until something depends on the record, a newer one under its name does just as well."""
@@ -333,7 +358,7 @@ class Sources:
         return not self._dialer.on_first_attempt() or self._spent >= self._allowance / 2
 
     def _open_storage(self) -> bool:
-        with self.clock.during("wire"), self.relay.receiving():  # A download happens here.
+        with self.clock.during("wire"), self.relay.receiving():  # Headers are read here.
             if opened := self._storage.open(self.record, self._digest_kind):
                 self._feeds.clear()
         return opened
@@ -394,4 +419,6 @@ class Sources:
                 f"No holder of {show(self._name)} shares this token ({why}): give every process "
                 "the same WEIGHTWIRE_TOKEN"
             )
+        if (kind := self._storage.refusal) in (Unauthorized, NotFound) and kind is not None:
+            return kind("; ".join(reasons))
         return Unavailable(f"No source can supply {show(self._name)}: {why}")

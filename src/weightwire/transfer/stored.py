@@ -1,105 +1,149 @@
-"""A checkpoint as a source. Its first reader starts the chain of digests."""
+"""Storage as a source. Its first reader starts the chain of digests."""
 
 import logging
-from collections.abc import Callable, Iterable
-
-import numpy as np
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from weightwire import storage
-from weightwire.errors import Unavailable, WeightwireError
-from weightwire.layout.columns import Ints
+from weightwire.errors import WeightwireError
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.slices import Selection
 from weightwire.memory.buffers import MAX_SLOT_BYTES
-from weightwire.memory.digests import Digests, digest_runs
+from weightwire.memory.digests import Digests
 from weightwire.memory.landing import Landing
 from weightwire.memory.lanes import usable_cores
 from weightwire.memory.window import Window
-from weightwire.protocol.coordinator_pb2 import Record
+from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import storage_content
 from weightwire.protocol.peer_pb2 import Progress
-from weightwire.storage.base import Origin
+from weightwire.storage.effort import Effort
+from weightwire.storage.origin import Origin
+from weightwire.transfer.node import Node
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
 
 _MIN_LANES = 4  # A cold disk needs several reads in flight, however few the cores.
 _MAX_LANES = 16
+_REMOTE_PIECE_BYTES = 8 << 20  # AWS advises ranges of 8 to 16 MB.
+
+
+class StorageFailed(LinkError):
+    """It has already been tried for as long as is allowed."""
+
+    def __init__(self, cause: WeightwireError) -> None:
+        super().__init__(str(cause), lasting=True)
+        self.kind = type(cause)
 
 
 class StorageSource:
     id = name = transport = "storage"
-    latency = 0.0
     progress = Progress()
     reaches_devices = False
-    max_piece_bytes = MAX_SLOT_BYTES
 
-    def __init__(self, origin: Origin, digest_kind: str) -> None:
-        self._checkpoint = origin.open()
-        self.address = origin.model
-        self.manifest = self._checkpoint.manifest
+    def __init__(self, node: Node, origin: Origin, digest_kind: str, timeout: float) -> None:
+        self.stored = origin.open()
+        self.address, self.manifest = origin.model, self.stored.manifest
         self.digest_kind = digest_kind
-        self.lanes = min(max(usable_cores(), _MIN_LANES), _MAX_LANES)
+        self.latency = 0.0
+        self.wanted_by_others = False
+        if self.stored.remote:
+            self.lanes = node.settings.storage_connections
+            self.max_piece_bytes = self.portion_bytes = _REMOTE_PIECE_BYTES
+        else:
+            self.lanes = min(max(usable_cores(), _MIN_LANES), _MAX_LANES)
+            self.max_piece_bytes, self.portion_bytes = MAX_SLOT_BYTES, 0
+        self._effort = Effort(timeout, node.settings.stall_timeout)
+        self._cells, self._in_use = node.cells, ExitStack()
+        self._in_use.enter_context(self._cells.in_use())
 
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         writing()
-        landing = Landing(window, self.digest_kind)
-        self._read(selection, window.runs, landing)
+        landing, keep = Landing(window, self.digest_kind), self.wanted_by_others
+        with self._as_link():
+            self.stored.read(
+                selection, window.runs, landing, self._effort, self._cells, keep_all=keep
+            )
+        self.latency = self.stored.place.latency
         return landing.finish()
 
     def await_bytes(self, selection: Selection) -> None:
         """Files have all theirs."""
 
     def digests(self, selection: Selection, kind: str) -> Digests:
-        lengths = self._checkpoint.lengths(selection)
-        scratch = np.empty(lengths.sum(), dtype=np.uint8)
-        runs = np.column_stack((scratch.ctypes.data + np.cumsum(lengths) - lengths, lengths))
-        self._read(selection, runs, [slice(0, len(runs))])
-        return digest_runs(kind, runs)
+        with self._as_link():
+            return self.stored.digests(selection, kind, self._effort, self._cells)
 
     def abort(self) -> None:
-        """A read of one piece of a file ends by itself."""
+        self._effort.cancel()
 
     def close(self) -> None:
-        """Each read opens and closes its own file."""
+        self._in_use.close()
 
-    def _read(self, selection: Selection, runs: Ints, parts: Iterable[slice]) -> None:
+    @contextmanager
+    def _as_link(self) -> Iterator[None]:
         try:
-            self._checkpoint.read(selection, runs, parts)
-        except Unavailable as error:
-            raise LinkError(str(error), lasting=True) from None
+            yield
+        except WeightwireError as error:
+            raise StorageFailed(error) from None
+
+
+class Pinned:
+    """A version's origin, for any thread. One that came by its name alone is found when needed."""
+
+    def __init__(self, name: Name, origin: Origin | None, reach: storage.Reach) -> None:
+        self._name, self._origin, self._reach = name, origin, reach
+        self._lock = threading.Lock()
+
+    def origin(self) -> Origin:
+        with self._lock:
+            self._origin = self._origin or storage.pin_again(self._name, self._reach)
+            return self._origin
+
+    @property
+    def notes(self) -> list[str]:
+        return [] if self._origin is None else self._origin.place.notes
+
+    def rest(self) -> None:
+        if self._origin is not None:
+            self._origin.place.close()
+
+
+def is_in_storage(record: Record) -> bool:
+    return record.content == storage_content(record.name.version)
 
 
 class LastResort:
-    """A pull's way to its checkpoint, if its version is one. Whoever loaded it first pinned it."""
+    """A pull's way to its origin, if its version has one. Whoever loaded it first pinned it."""
 
-    def __init__(self, origin: Origin | None, timeout: float) -> None:
+    def __init__(self, node: Node, pinned: Pinned, timeout: float) -> None:
         self.headers_only = False
         self.catalog: Manifest | None = None
         self.source: StorageSource | None = None
         self.failures: list[str] = []
-        self._origin, self._timeout = origin, timeout
+        self.refusal: type[WeightwireError] | None = None  # How its last read failed.
+        self._node, self._pinned, self._timeout = node, pinned, timeout
 
     def open(self, record: Record, digest_kind: str) -> bool:
         """Returns whether that gave anything new."""
-        name = record.name
-        if self.source or self.failures or record.content != storage_content(name.version):
+        if self.source or self.failures or not is_in_storage(record):
             return False
         try:
-            self._origin = self._origin or storage.pin_again(
-                name.model, name.version, self._timeout
-            )
+            origin = self._pinned.origin()
         except WeightwireError as error:
             log.warning("%s. Only a peer can supply it.", error)
             self.failures.append(str(error))
             return False
-        if self.headers_only:
-            self.catalog = self._origin.catalog()
-        else:
-            self.source = StorageSource(self._origin, digest_kind)
-            self.catalog = self.source.manifest
+        self.catalog = origin.open().manifest
+        if not self.headers_only:
+            self.source = StorageSource(self._node, origin, digest_kind, self._timeout)
         return True
 
     def close(self, error: LinkError | None) -> None:
+        if self.source is not None:
+            self.source.close()
         self.source = None
         self.failures += [] if error is None else [str(error)]
+        if isinstance(error, StorageFailed):
+            self.refusal = error.kind

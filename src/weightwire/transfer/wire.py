@@ -14,7 +14,7 @@ from weightwire.fabric.swarm import FEEDS
 from weightwire.layout.columns import Ints
 from weightwire.telemetry import progress_listener
 from weightwire.transfer.fill import Fill
-from weightwire.transfer.source import NotYet, Source
+from weightwire.transfer.source import NotYet, Share, Source
 from weightwire.transfer.sources import Sources
 from weightwire.transport.channel import LinkError
 
@@ -35,7 +35,8 @@ def fetch(fill: Fill, sources: Sources, *, is_main: bool) -> None:
 @dataclass(eq=False)
 class _Link:
     source: Source
-    nbytes: int  # What it could supply when it was added.
+    nbytes: int = 0  # What it could supply when it was added, or given its share.
+    share: Share | None = None
     lanes_wanted: int = 0
     lanes: int = 0
     reading: int = 0  # The lanes that hold a piece.
@@ -79,18 +80,17 @@ class _Wire:
         return not self._schedule.missing_bytes
 
     def _staff(self, feeds: dict[Source, int]) -> None:
-        for source in feeds.keys() - self._links.keys():
-            serves = self._plan.supply(source.manifest).parcels
-            with self._changed:
-                nbytes = self._schedule.add(source.id, serves, self._fill.max_piece_bytes(source))
-                self._links[source] = _Link(source, nbytes)
+        for source in feeds:
+            link, share = self._links.get(source), self._sources.share_of(source)
+            if link is None or link.share is not share:
+                self._assign(link or _Link(source), share)
         with self._changed:
             for source, link in self._links.items():
                 if source not in feeds:
                     self._end(link)
                 if link.nbytes and not link.ended:
-                    share = -(-source.lanes * feeds[source] // FEEDS)
-                    link.lanes_wanted = max(min(share, link.nbytes // _BYTES_PER_LANE), 1)
+                    lanes = -(-source.lanes * feeds[source] // FEEDS)
+                    link.lanes_wanted = max(min(lanes, link.nbytes // _BYTES_PER_LANE), 1)
                     for _ in range(link.lanes_wanted - link.lanes):
                         link.lanes += 1
                         threading.Thread(
@@ -99,6 +99,16 @@ class _Wire:
         for source in self._sources.open_sources() if self._is_main else ():
             if source not in self._links:
                 self._sources.drop(source, None)
+
+    def _assign(self, link: _Link, share: Share | None) -> None:
+        source, costs = link.source, None if share is None else share.costs
+        serves = (share or self._plan.supply(source.manifest)).parcels
+        most = self._fill.max_piece_bytes(source)
+        with self._changed:
+            most = min(most, share.max_bytes) if share else most
+            link.nbytes, link.share = self._schedule.add(source.id, serves, most, costs), share
+            self._links[source] = link
+            self._changed.notify_all()
 
     def _reap(self) -> None:
         with self._changed:

@@ -1,5 +1,6 @@
 """The two processes of the `pull` suite. What each move delivered is compared afterwards."""
 
+import os
 import socket
 import threading
 import time
@@ -135,7 +136,9 @@ class Receiver(_End):
 
     def read_bare_file(self) -> float:
         self.spoil()
-        header = read_header(Path(self._file))
+        with open(self._file, "rb") as file:
+            fd, size = file.fileno(), os.path.getsize(self._file)
+            header = read_header(self._file, size, lambda at, end: os.pread(fd, end - at, at))
         tensors = (self._model.tensors[entry.name] for entry in header.entries)
         runs = np.array([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], dtype=np.int64)
         with open(self._file, "rb") as file:

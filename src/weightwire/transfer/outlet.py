@@ -1,0 +1,176 @@
+"""Reading the origin for another reader, as one of its crew.
+
+The bytes pass through a buffer and never touch this pull's destination, so the two readers need not
+have the same layout. Each read starts a chain of digests, as any first read of storage does.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from weightwire.errors import WeightwireError
+from weightwire.layout.slices import Selection
+from weightwire.memory.base import Memory
+from weightwire.memory.buffers import NoFreeBuffer
+from weightwire.memory.digests import XXH3, digest_runs
+from weightwire.memory.window import Window
+from weightwire.protocol import greeting, selections
+from weightwire.protocol.peer_pb2 import Data, Open, Opened, Progress, Refusal, Reply, Request
+from weightwire.storage.cells import MAX_CELL_BYTES, Cells
+from weightwire.storage.effort import Effort
+from weightwire.storage.stored import Stored
+from weightwire.transfer.relay import Relay
+from weightwire.transfer.session import Refuse, Shop
+from weightwire.transport.base import Transport
+from weightwire.transport.channel import Channel
+
+if TYPE_CHECKING:
+    from weightwire.transfer.stored import Pinned
+
+TRANSPORTS = ("local", "tcp")  # NIXL would have to register each buffer, and is no faster here.
+
+_PATIENCE_STALLS = 2  # After that the other reader would do better to try for itself.
+_SIGNS_PER_STALL = 5
+_BUSY = Reply(not_yet=Progress(receiving=True))
+_T = TypeVar("_T")
+
+
+def outlet_id(reader_id: str) -> str:
+    return f"{reader_id}/origin"
+
+
+class Outlet:
+    """Open from the start of one pull until both it and those whom it helps are over."""
+
+    def __init__(
+        self,
+        outlets: dict[str, "Outlet"],
+        relay: Relay,
+        content: str,
+        pinned: "Pinned",
+        cells: Cells,
+    ) -> None:
+        self._outlets, self._relay, self._content = outlets, relay, content
+        self._pinned, self._cells = pinned, cells
+        self._lock, self._users = threading.Lock(), 1
+        outlets[outlet_id(relay.id)] = self
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._outlets.pop(outlet_id(self._relay.id), None)
+                self._pinned.rest()
+
+    def serve(self, channel: Channel, request: Open, shop: Shop, proof: bytes) -> None:
+        with self._admitting(request), self._cells.in_use():
+            stall = shop.settings.stall_timeout
+            errand = _Errand(channel, shop, shop.transports[request.transport], self._cells)
+            stored = errand.wait_for(lambda: self._pinned.origin().open(), _PATIENCE_STALLS * stall)
+            opened = Opened(
+                proof=proof,
+                manifest_digest=stored.manifest.digest,
+                digest_kind=XXH3,
+                max_piece_bytes=errand.portion_bytes,
+                accepted=True,
+            )
+            channel.send(Reply(opened=opened))
+            limit, patience = greeting.MAX_REQUEST_BYTES, shop.settings.timeout
+            while not (asked := channel.receive(Request, limit, patience)).leave:
+                if self._relay.drained:
+                    raise Refuse(Refusal.NOT_HELD, "it is being drained")
+                errand.answer(asked, stored)
+
+    @contextmanager
+    def _admitting(self, request: Open) -> Iterator[None]:
+        if request.transport not in TRANSPORTS:
+            raise Refuse(Refusal.UNSUPPORTED, "it does not pass storage on over this transport")
+        with self._lock:
+            if not self._users or self._relay.drained or request.content != self._content:
+                raise Refuse(Refusal.NOT_HELD, "it is no longer reading the version")
+            self._users += 1
+        try:
+            yield
+        finally:
+            self.leave()
+
+
+class _Errand:
+    def __init__(self, channel: Channel, shop: Shop, transport: Transport, cells: Cells) -> None:
+        self._channel, self._shop, self._transport, self._cells = channel, shop, transport, cells
+        self.portion_bytes = min(MAX_CELL_BYTES, shop.pool.slot_bytes)
+
+    def answer(self, request: Request, stored: Stored) -> None:
+        try:
+            if request.manifest == stored.manifest.digest:
+                self._channel.send(Reply(manifest=stored.manifest.encoded))
+            elif request.HasField("read"):
+                selection = selections.decode(request.read, stored.manifest)
+                self._read(stored, selection, request.wanted_by_others)
+            elif request.HasField("verify"):
+                self._channel.send(Reply(intact=True))  # It keeps nothing that could have changed.
+            else:
+                raise ValueError("it is of a kind that only a holder answers")
+        except NoFreeBuffer:
+            self._channel.send(_BUSY)
+        except ValueError as error:
+            raise Refuse(Refusal.UNSUPPORTED, f"it cannot answer the request, as {error}") from None
+
+    def wait_for(
+        self, work: Callable[[], _T], seconds: float, stop: Callable[[], None] | None = None
+    ) -> _T:
+        """Show signs of life meanwhile. With `stop`, the work is over before this returns."""
+        results: list[_T] = []
+        failures: list[BaseException] = []
+
+        def run() -> None:
+            try:
+                results.append(work())
+            except BaseException as error:  # noqa: BLE001  It is raised below.
+                failures.append(error)
+
+        thread = threading.Thread(target=run, name="weightwire-errand", daemon=True)
+        deadline = time.monotonic() + seconds
+        pause = min(self._shop.settings.stall_timeout / _SIGNS_PER_STALL, 0.2)
+        thread.start()
+        try:
+            thread.join(pause)
+            while thread.is_alive():
+                if time.monotonic() > deadline:
+                    raise Refuse(Refusal.NOT_HELD, f"storage gave it nothing for {seconds:g} s")
+                self._channel.send(_BUSY)
+                self._channel.receive(Request, greeting.MAX_REQUEST_BYTES)  # The same one again.
+                thread.join(pause)
+        finally:
+            if stop is not None and thread.is_alive():
+                stop()
+                thread.join()
+        if failures and isinstance(failures[0], WeightwireError):
+            raise Refuse(Refusal.NOT_HELD, f"on its side {failures[0]}")
+        if failures:
+            raise failures.pop()
+        return results.pop()
+
+    def _read(self, stored: Stored, selection: Selection, keep_all: bool) -> None:
+        settings, extents = self._shop.settings, stored.placement.extents(selection)
+        effort = Effort(_PATIENCE_STALLS * settings.stall_timeout, settings.stall_timeout)
+        with self._shop.pool.borrow(False, self.portion_bytes) as buffer:
+            everything = np.arange(len(extents.runs), dtype=np.int64)
+            window = Window(Memory(stored.placement, []), extents, everything, buffer, 0)
+            parts = [slice(0, len(everything))]
+            read = partial(
+                stored.read, selection, window.runs, parts, effort, self._cells, keep_all=keep_all
+            )
+            began = time.monotonic()
+            self.wait_for(read, settings.timeout, effort.cancel)
+            digests, lent = digest_runs(XXH3, window.runs), self._transport.one_sided
+            waited = time.monotonic() - began
+            data = Data(digests=digests.tobytes(), lent=lent, waited_seconds=waited)
+            self._transport.send(self._channel, data, window)
+            if lent:
+                self._channel.receive(Request, greeting.MAX_OPEN_BYTES)
