@@ -7,14 +7,24 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+THE_USERS = ("WEIGHTWIRE_", "AWS_", "GOOGLE_", "GCE_", "AZURE_", "IDENTITY_", "STORAGE_EMULATOR_")
+NOBODY = "127.0.0.1:9"
 
 # Before anything is imported: no test may reach beyond loopback, or see the user's settings.
-for variable in [name for name in os.environ if name.startswith("WEIGHTWIRE_")]:
+for variable in [name for name in os.environ if name.startswith(THE_USERS)]:
     del os.environ[variable]
 os.environ.update(
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
+    # With no credential, each cloud's library would ask its metadata address for one.
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL=f"http://{NOBODY}",
+    GCE_METADATA_HOST=NOBODY,
+    GCE_METADATA_IP=NOBODY,
+    GOOGLE_BASE_URL=f"http://{NOBODY}",
+    AZURE_MSI_ENDPOINT=f"http://{NOBODY}",
+    AZURE_STORAGE_ENDPOINT=f"http://{NOBODY}",
     UCX_NET_DEVICES="lo",
     OMP_NUM_THREADS="1",
     PYTHONPATH=os.pathsep.join(

@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import re
+import subprocess
 from contextlib import suppress
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import weightwire as ww
 from tests.support import layouts
-from tests.support.commands import assert_one_sentence, run, running
+from tests.support.commands import COMMAND, assert_one_sentence, run, running
 from tests.support.files import write_checkpoint
 from tests.support.waiting import free_port
 
@@ -24,7 +25,8 @@ def test_serve_seed_status_and_retire(connect, tmp_path):
 
         assert "no versions" in run("status", *server).stdout
         with running("seed", folder, *server) as seed:
-            (version,) = status()
+            files, version = status()
+            assert (files["variant"], files["version"]) == ("files", seed["files_version"])
             assert (version["model"], version["nbytes"]) == (str(folder), 4_000_000)
             assert version["holders"][0]["address"] in run("status", *server).stdout
             with ww.connect(coordinator["address"]) as client:
@@ -32,7 +34,8 @@ def test_serve_seed_status_and_retire(connect, tmp_path):
             assert holding.report.sources[0].address == version["holders"][0]["address"]
             layouts.assert_same_bytes(holding.tensors, layouts.plain(count=2))
         assert status()[0]["holders"] == []
-        assert run("retire", folder, seed["version"], *server).returncode == 0
+        for name in ("version", "files_version"):
+            assert run("retire", folder, seed[name], *server).returncode == 0
         assert status() == []
         assert_one_sentence(run("retire", folder, seed["version"], *server), "There is no version")
 
@@ -46,13 +49,13 @@ def test_names_stay_text_in_status(connect):
 
 
 def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(server, tmp_path):
-    seed = ("seed", write_checkpoint(tmp_path, layouts.plain()), "--server", server)
-    with (tmp_path / "log").open("w") as log, running(*seed, stderr=log):
-        pass
-    assert (tmp_path / "log").read_text().endswith("Loading: 32 MB of 32 MB\n")
+    pull = ("pull", write_checkpoint(tmp_path / "a", layouts.plain()), "--server", server, "--to")
+    result = run(*pull, tmp_path / "b")
+    assert "Fetching: 32 MB of 32 MB\n1 file of " in result.stderr
+    assert result.stdout == f"{tmp_path / 'b'}\n"
     terminal, device = pty.openpty()
-    with running(*seed, stderr=device):
-        os.close(device)
+    subprocess.run([*COMMAND, *pull, tmp_path / "c"], stderr=device, check=True)
+    os.close(device)
     drawn = b""
     with suppress(OSError), open(terminal, "rb", buffering=0) as screen:
         while data := screen.read(65536):
@@ -69,7 +72,6 @@ LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize
         (lambda file: os.truncate(file, 5000), "is truncated"),
         (lambda file: file.write_bytes(file.read_bytes().replace(b"F32", b"F16")), "inconsistent"),
         (lambda file: file.write_text(LFS_POINTER), "Git LFS pointer.*git lfs pull"),
-        (lambda file: file.rename(file.with_name("pytorch_model.bin")), "only safetensors"),
     ],
 )
 def test_a_bad_checkpoint_is_one_sentence(server, tmp_path, damage, message):

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -160,11 +160,11 @@ def test_a_follower_waits_without_the_buffers_that_its_relay_needs(
 
     def wait_for(*arguments, wait_for=offer.relay.wait_for):
         if not (verified := wait_for(*arguments)):
-            waits.append(clients[1]._node.pool._vacancies._value)
+            waits.append(len(clients[1]._node.pool._lent))
         return verified
 
     offer.relay.wait_for = wait_for
-    eventually(lambda: waits[-4:] == 4 * [clients[1]._node.pool.slots])
+    eventually(lambda: waits[-4:] == 4 * [0])
     gate.open()
     assert_same_bytes(pulls[1].result().tensors, layouts.plain())
 
@@ -223,16 +223,19 @@ def test_a_relay_with_nothing_to_send_is_dropped_after_stall_timeout(connect, mo
 )
 def test_a_source_that_heartbeats_but_sends_nothing_is_dropped(connect, model, fault, why):
     weights, go_on = {"w": layouts.noise((2000, 1000)).T}, threading.Event()
+    borrowed = ExitStack()
     for name in ("near", "far"):
         (client := connect(name=name, topology=f"rack={name}")).publish(model, "1", weights)
         if name == "near" and fault == "hangs":
             client._node.transports["tcp"].send = lambda *arguments: go_on.wait(120)
         elif name == "near":
-            while client._node._serving_pool._vacancies.acquire(blocking=False):
-                pass
+            pool = client._node._serving_pool
+            for _ in range(pool.slots):
+                borrowed.enter_context(pool.borrow(pinned=False))
     reader = connect(topology="rack=near", transport="tcp", stall_timeout=0.5, timeout=600)
     holding = reader.pull(model, "1")
     go_on.set()
+    borrowed.close()
     assert_same_bytes(holding.tensors, weights)
     assert shares(holding).keys() == {"far"}
     assert f"{why} for 0.5 s" in holding.report.fallbacks[0]

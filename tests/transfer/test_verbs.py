@@ -187,7 +187,7 @@ def test_one_client_serves_many_threads(connect, model, transport):
         (lambda c: c.pull("m", "1", timeout=-1), "timeout=-1"),
         (lambda c: c.wait("m", timeout=float("nan")), "timeout=nan"),
         (lambda c: c.load(7), "Expected a folder"),
-        (lambda c: c.load("s3://bucket/key"), "cannot be read"),
+        (lambda c: c.load("ftp://localhost/key"), "Expected a folder"),
     ],
 )
 def test_bad_arguments_are_named(connect, call, message):

@@ -99,7 +99,8 @@ class Crew:
             return []
         is_shared = roster.is_seated and nbytes >= MIN_SHARED_BYTES
         crew = self._muster(storage) if is_shared else []
-        helpers = {id: dialer.open[id] for id in dialer.open.keys() & {m.id for m in crew}}
+        opened = (dialer.open.get(member.id) for member in crew)
+        helpers = {source.id: source for source in opened if isinstance(source, Helper)}
         due = dialer.in_hand() - dialer.shunned() - self._failed
         owners = [m.id for m in crew if m.id in helpers or m.id in due or m.id == storage.id]
         deal = _Deal(
