@@ -34,8 +34,7 @@ def test_serve_seed_status_and_retire(connect, tmp_path):
             assert holding.report.sources[0].address == version["holders"][0]["address"]
             layouts.assert_same_bytes(holding.tensors, layouts.plain(count=2))
         assert status()[0]["holders"] == []
-        for name in ("version", "files_version"):
-            assert run("retire", folder, seed[name], *server).returncode == 0
+        assert run("retire", folder, seed["version"], *server).returncode == 0
         assert status() == []
         assert_one_sentence(run("retire", folder, seed["version"], *server), "There is no version")
 
