@@ -229,7 +229,7 @@ def test_a_source_that_heartbeats_but_sends_nothing_is_dropped(connect, model, f
         if name == "near" and fault == "hangs":
             client._node.transports["tcp"].send = lambda *arguments: go_on.wait(120)
         elif name == "near":
-            pool = client._node._serving_pool
+            pool = client._node.serving_pool
             for _ in range(pool.slots):
                 borrowed.enter_context(pool.borrow(pinned=False))
     reader = connect(topology="rack=near", transport="tcp", stall_timeout=0.5, timeout=600)

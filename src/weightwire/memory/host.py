@@ -21,9 +21,18 @@ from weightwire.telemetry import format_bytes
 ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 """Slicing this is the cheapest way from an address to a buffer."""
 
+_KEEPS_GIL = 64 << 10
 _ORIGIN = 64
 _PAST_NULL = ADDRESS_SPACE[_ORIGIN:]  # numpy takes a buffer at address 0 for no buffer at all.
 _WORDS = {word: np.dtype("u1" if word == 1 else f"<i{word}") for word in (1, 2, 4, 8)}
+
+
+def copy_bytes(target: int, source: int, count: int) -> None:
+    """A short copy keeps the GIL, for getting that back would take longer."""
+    if count <= _KEEPS_GIL:
+        ADDRESS_SPACE[target : target + count] = ADDRESS_SPACE[source : source + count]
+    else:
+        ctypes.memmove(target, source, count)
 
 
 def array_at(

@@ -10,6 +10,7 @@ from typing import TypeVar
 from weightwire.errors import Unavailable
 from weightwire.layout.columns import Ints
 from weightwire.memory.host import ADDRESS_SPACE
+from weightwire.storage.direct import DirectReads
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 15.0
@@ -41,6 +42,7 @@ class Effort:
     def __init__(self, patience: float, silence: float, unanswered: float | None = None) -> None:
         self.patience, self.silence = patience, min(silence, max(patience, 1.0))
         self.unanswered = patience if unanswered is None else min(unanswered, patience)
+        self.direct: DirectReads | None = None  # For local files that are read only once.
         self._cancelled = threading.Event()
         self._interrupts: set[Callable[[], None]] = set()
 

@@ -50,7 +50,7 @@ class FolderPlace(Place):
     def reading(
         self, file: File, start: int, end: int, effort: Effort
     ) -> AbstractContextManager[Stream]:
-        return local.reading(self.folder / file.name, file.tag, start)
+        return local.reading(self.folder / file.name, file.tag, start, end, effort)
 
     def require_access(self, file: File, effort: Effort) -> None:
         if not file.tag:

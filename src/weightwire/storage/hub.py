@@ -88,7 +88,7 @@ class HubPlace(Place):
         self, file: File, start: int, end: int, effort: Effort
     ) -> AbstractContextManager[Stream]:
         if (copy := self.copy_of(file)) is not None:
-            return local.reading(copy, "", start)
+            return local.reading(copy, "", start, end, effort)
         return self._api.reading(self.commit, self.prefix + file.name, file, start, end, effort)
 
     def remember(self) -> None:

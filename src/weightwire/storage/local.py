@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from weightwire.memory import syscalls
 from weightwire.memory.digests import XXH3, Digests, digest_runs
 from weightwire.memory.lanes import run_lanes, usable_cores
 from weightwire.storage.base import Stream
-from weightwire.storage.effort import changed
+from weightwire.storage.effort import Effort, changed
 
 _DIGEST_STEP_BYTES = 4 * BLOCK_BYTES
 _MAX_DIGEST_LANES = 8
@@ -51,13 +51,13 @@ def opened(path: Path, stamp: str = "") -> Iterator[int]:
 
 
 @contextmanager
-def reading(path: Path, stamp: str, start: int) -> Iterator[Stream]:
+def reading(path: Path, stamp: str, start: int, end: int, effort: Effort) -> Iterator[Stream]:
     def stream(runs: Ints) -> None:
         nonlocal start
         start = _read_runs(fd, start, runs)
 
-    with opened(path, stamp) as fd:
-        yield stream
+    with opened(path, stamp) as fd, ExitStack() as stack:
+        yield (effort.direct and effort.direct.open(stack, fd, start, end)) or stream
 
 
 def digest_file(fd: int, size: int, blocks: Ints | None = None) -> Digests:

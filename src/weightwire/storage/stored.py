@@ -56,9 +56,10 @@ class Stored:
     ) -> None:
         """Fill the runs `into`, part by part. With `keep_all`, every byte passes through cells."""
         regions, rows, starts, runs, shards = extents = self.placement.extents(selection)
-        cut = partial(_cut, partial(self._in_scratch, effort), _fits_scratch)
+        cut = partial(_cut, self._in_scratch, _fits_scratch)
         direct = regions.contiguous[rows]
-        if self.remote and cells is not None:
+        if self.remote:
+            assert cells is not None
             fits = partial(self._fits_one_cell, cells.cell_bytes)
             cut = partial(_cut, partial(self._in_cell, effort, cells), fits)
             direct = ~(self.sparse(extents) | keep_all)
@@ -124,9 +125,10 @@ class Stored:
             stream(ints([(address, end - start)]))
 
     @contextmanager
-    def _in_scratch(self, effort: Effort, start: int, end: int) -> Iterator[int]:
+    def _in_scratch(self, start: int, end: int) -> Iterator[int]:
+        """From a local file, and through the page cache, where the other ranks then find it."""
         scratch = np.empty(end - start, dtype=np.uint8)
-        self._fetch(effort, start, end, scratch.ctypes.data)
+        self._fetch(Effort(0, 0), start, end, scratch.ctypes.data)
         yield scratch.ctypes.data
 
     @contextmanager

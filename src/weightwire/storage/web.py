@@ -12,6 +12,7 @@ import os
 import re
 import socket
 import ssl
+import struct
 import time
 import urllib.request
 from collections import defaultdict
@@ -34,13 +35,19 @@ _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 class Reply:
-    def __init__(self, url: str, response: http.client.HTTPResponse) -> None:
+    def __init__(self, url: str, response: http.client.HTTPResponse, sock: socket.socket) -> None:
         self.url, self.status, self.headers = url, response.status, response.headers
-        self._response = response
+        self._response, self._socket = response, sock
 
     def receive(self, room: memoryview) -> int:
+        response = self._response
         try:
-            return self._response.readinto(room)
+            if isinstance(self._socket, ssl.SSLSocket) or len(room) > (response.length or 0):
+                return response.readinto(room)
+            if 0 < (count := response.fp.readinto1(room)) < len(room):
+                count += _receive_all(self._socket, room[count:])
+            response.length = (response.length or 0) - count
+            return count
         except _FAULTS as error:
             raise Transient(f"its reply broke off ({_cause(error)})") from None
 
@@ -114,7 +121,7 @@ class Web:
             raise Transient("the server has asked for a pause", retry_after=pause)
         began, first = time.monotonic(), _parts(url)
         for _ in range(_MAX_REDIRECTS):
-            reply = Reply(url, self._send(stack, method, _parts(url), headers, effort, silence))
+            reply = Reply(url, *self._send(stack, method, _parts(url), headers, effort, silence))
             if reply.status in _PASSING:
                 pause = _retry_after(reply)
                 self._resume_at = max(self._resume_at, time.monotonic() + pause)
@@ -144,7 +151,7 @@ class Web:
         headers: Mapping[str, str],
         effort: Effort,
         silence: float,
-    ) -> http.client.HTTPResponse:
+    ) -> tuple[http.client.HTTPResponse, socket.socket]:
         proxy, idle = _proxy_for(url), self._idle[url.scheme, url.netloc]
         target = url._replace(scheme="", netloc="", fragment="").geturl() or "/"
         if proxy is not None and url.scheme == "http":
@@ -159,16 +166,16 @@ class Web:
                 try:
                     if not was_idle:
                         connection.connect()
-                    connection.sock.settimeout(silence)
+                    (sock := connection.sock).settimeout(silence)
                     with ExitStack() as exchange:
-                        cut = partial(_cut, connection.sock)
+                        cut = partial(_cut, sock)
                         exchange.enter_context(effort.interrupted_by(cut))
                         connection.request(method, target, headers=dict(headers))
                         response = connection.getresponse()
                         attempt.pop_all()
                         stack.callback(_put_back, connection, response, idle)
                         stack.enter_context(exchange.pop_all())
-                    return response
+                    return response, sock
                 except ssl.SSLCertVerificationError as error:
                     raise Unavailable(
                         f"The certificate of {url.hostname} is refused ({error.verify_message}): "
@@ -207,6 +214,20 @@ def _put_back(
         idle.append(connection)
     else:
         connection.close()
+
+
+def _receive_all(sock: socket.socket, room: memoryview) -> int:
+    """In one call. Under Python's timeout, every few packets would need the GIL."""
+    seconds = sock.gettimeout() or 0
+    limit = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+    sock.setblocking(True)
+    try:
+        return sock.recv_into(room, 0, socket.MSG_WAITALL)
+    except BlockingIOError:
+        raise TimeoutError from None
+    finally:
+        sock.settimeout(seconds)
 
 
 def _cut(sock: socket.socket) -> None:

@@ -1,11 +1,15 @@
 """A head's side of sharing a remote origin: whom it asks for which parcels. See `fabric/crew`.
 
-Each of the crew is one more source in the same schedule, so a fast one does more, and the pieces
-of one that dies or pauses go back on the queue. Runs on the pull's own thread.
+Each of the crew is more sources in the same schedule, so a fast one does more, and the pieces of
+one that dies or pauses go back on the queue. What a member owns has a source of its own, even where
+that member is the head itself: all heads then ask an owner for its ranges at the same pace, and so
+find them while it still has them.
 """
 
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +22,10 @@ from weightwire.fabric.crew import (
     is_head,
     owners_of,
 )
+from weightwire.fabric.governor import Governor
 from weightwire.fabric.swarm import is_complete
 from weightwire.layout.columns import Bools, Ints
+from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Plan
 from weightwire.layout.slices import Selection
 from weightwire.memory.digests import Digests
@@ -28,7 +34,7 @@ from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Progress
 from weightwire.transfer.dialer import Dialer
 from weightwire.transfer.node import Node
-from weightwire.transfer.outlet import TRANSPORTS, outlet_id
+from weightwire.transfer.outlet import OWNED, SPARE, TRANSPORTS
 from weightwire.transfer.peer import PeerSource
 from weightwire.transfer.relay import Relay
 from weightwire.transfer.roster import Roster
@@ -36,11 +42,13 @@ from weightwire.transfer.source import Share, Source, Stuck
 from weightwire.transfer.stored import StorageSource
 from weightwire.transport.channel import LinkError
 
-_SHARED_LANES = 8
-_SHARED_PIECE_BYTES = 4 << 20  # So that all that an owner has in flight is half of what it keeps.
+# With these, all that an owner has in flight is half of what it keeps.
+_HELPER_LANES, _OWNED_PIECE_BYTES = 8, 4 << 20
+_LEAST_LANES = 2
 # A rank that cuts slices waits this long for the others, or they would all read those ranges.
 _LEAST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 10.0
 _BYTES_PER_SECOND_OF_WAIT = 4e9
+_OUR_OWN = StorageSource.id + OWNED
 
 
 class Helper(PeerSource):
@@ -57,140 +65,183 @@ class Helper(PeerSource):
         """It gives up by itself, when storage has kept it waiting for too long."""
 
 
-class _Deal(NamedTuple):
-    plan: Plan
-    owners: tuple[str, ...]
-    spare: frozenset[str]  # Those who also take what has no owner.
-    overlap: bool
-    waiting: bool
+@dataclass(frozen=True, eq=False)
+class _Parcels:
+    """Those that must come from the origin."""
 
-
-class _Parcels(NamedTuple):
     plan: Plan
+    peers: frozenset[Manifest]
     numbers: Ints
     sparse: Bools
     lots: Ints
     spans: Ints
 
 
+class _Deal(NamedTuple):
+    parcels: _Parcels
+    owners: tuple[str, ...]
+    spare: frozenset[str]  # The sources that take what has no owner.
+    overlap: bool
+    waiting: bool
+
+
 class Crew:
+    """Lanes call `heard`. All else runs on the pull's own thread."""
+
     def __init__(
         self, node: Node, roster: Roster, relay: Relay, timeout: float, wake: Callable[[], None]
     ) -> None:
-        self.dialer = Dialer(node, relay, timeout, wake, Helper, TRANSPORTS)
+        self._dialer = Dialer(node, relay, timeout, wake, Helper, TRANSPORTS)
         self._node, self._roster = node, roster
-        self._readers: dict[
-            str, Holder
-        ] = {}  # One that has finished stays for as long as it helps.
+        self._readers: dict[str, Holder] = {}  # One that has finished stays while it helps.
+        self._own: StorageSource | None = None
         self._failed: set[str] = set()
         self._waits_until: float | None = None
         self._deal: _Deal | None = None
         self._parcels: _Parcels | None = None
         self._shares: dict[str, Share] = {}
+        self._governor, self._lock = Governor(), threading.Lock()
 
     @property
     def fallbacks(self) -> list[str]:
-        return [f"as a reader of storage, {story}" for story in self.dialer.fallbacks]
+        stories = dict.fromkeys(self._dialer.fallbacks)
+        return [f"as a reader of storage, {story}" for story in stories]
 
-    def tend(self, storage: StorageSource, plan: Plan) -> list[Source]:
-        """Returns the helpers to read from now. Each has a `share_of`, and so has storage."""
-        roster, dialer, nbytes = self._roster, self.dialer, storage.manifest.nbytes
+    def open_sources(self) -> list[Source]:
+        return [*self._dialer.open.values(), *filter(None, [self._own])]
+
+    def tend(self, storage: StorageSource, plan: Plan, peers: frozenset[Manifest]) -> list[Source]:
+        """Returns more sources to read from now. Each has a `share_of`, and so has `storage`.
+
+        What `peers` have is left to them.
+        """
         if not storage.stored.remote:
             return []
-        is_shared = roster.is_seated and nbytes >= MIN_SHARED_BYTES
+        nbytes, parcels = storage.manifest.nbytes, self._survey(storage, plan, peers)
+        has_sparse = parcels.sparse.any()
+        is_shared = self._roster.is_seated and nbytes >= MIN_SHARED_BYTES
         crew = self._muster(storage) if is_shared else []
-        opened = (dialer.open.get(member.id) for member in crew)
-        helpers = {source.id: source for source in opened if isinstance(source, Helper)}
-        due = dialer.in_hand() - dialer.shunned() - self._failed
-        owners = [m.id for m in crew if m.id in helpers or m.id in due or m.id == storage.id]
-        deal = _Deal(
-            plan,
-            tuple(owners or [storage.id]),
-            frozenset([storage.id, *(m.id for m in crew if not is_head(m))]),
-            is_shared and heads_overlap(self._readers.values(), nbytes),
-            is_shared and self._waits(storage, plan),
+        overlap = heads_overlap(self._readers.values(), nbytes)
+        owners = self._working(storage, crew if overlap or has_sparse else [], OWNED)
+        spare = self._working(
+            storage, [] if overlap else [m for m in crew if not is_head(m)], SPARE
         )
+        if (overlap or has_sparse) and not owners:
+            owners = [storage.id if _OUR_OWN in self._failed else _OUR_OWN]
+        if _OUR_OWN in owners:
+            self._own = self._own or storage.twin(_OUR_OWN)
+        waiting = is_shared and bool(has_sparse) and self._waits(nbytes)
+        deal = _Deal(parcels, tuple(owners), frozenset([storage.id, *spare]), overlap, waiting)
         if deal != self._deal:
             self._deal, self._shares = deal, self._share_out(storage, deal)
-        has_owned = deal.overlap or self._survey(storage, plan).sparse.any()
-        most = self._node.settings.storage_connections
-        storage.lanes = min(most, _SHARED_LANES) if helpers and has_owned else most
-        storage.wanted_by_others = deal.overlap
-        for helper in helpers.values():
-            helper.lanes, helper.wanted_by_others = min(most, _SHARED_LANES), deal.overlap
-            helper.storage_latency = storage.latency
-            helper.portion_bytes = helper.max_piece_bytes
-        return list(helpers.values())
+        others = [source for source in self.open_sources() if source.id in self._shares]
+        self._tune(storage, others, overlap)
+        return others
 
     def share_of(self, source: Source) -> Share | None:
         """`None` for a source that takes whatever it has."""
         return self._shares.get(source.id)
 
+    def heard(self, source: Source, nbytes: int) -> None:
+        if source.id in self._shares:
+            with self._lock:
+                self._governor.heard(nbytes, time.monotonic())
+
     def drop(self, source: Source, error: LinkError | None) -> None:
-        self.dialer.drop(source.id, error)
+        if source is self._own:
+            self._own = None
+            source.close()
+        else:
+            self._dialer.drop(source.id, error)
         if error is not None:
             self._failed.add(source.id)
 
     def close(self) -> None:
-        self.dialer.close()
+        self._dialer.close()
+        if self._own is not None:
+            self.drop(self._own, None)
         self._roster.watch_readers(False)
         self._deal = self._parcels = None
         self._shares = {}
 
     def _muster(self, storage: StorageSource) -> list[Holder]:
-        """Dial the crew. Returns it, under the ids of its sources."""
-        roster, dialer = self._roster, self.dialer
+        roster, dialer, known = self._roster, self._dialer, set(self._dialer.open)
         roster.watch_readers(True)
         self._node.remember_manifest(storage.manifest)
         dialer.collect()
-        for helper in list(dialer.open.values()):
-            if helper.manifest != storage.manifest and helper.id not in self._failed:
-                dialer.condemn(helper.id, Stuck("it finds other files there", lasting=True))
-                self.drop(helper, None)
-                self._failed.add(helper.id)
-        kept = {i: r for i, r in self._readers.items() if outlet_id(i) in dialer.in_hand()}
-        now = {i: m for i, m in roster.swarm.members.items() if not is_complete(m)}
+        for helper in [dialer.open[each] for each in dialer.open.keys() - known]:
+            if helper.manifest != storage.manifest:
+                self.drop(helper, Stuck("it finds other files there", lasting=True))
+        helping = {source.rpartition("/")[0] for source in dialer.in_hand()}
+        kept = {i: reader for i, reader in self._readers.items() if i in helping}
+        now = {i: member for i, member in roster.swarm.members.items() if not is_complete(member)}
         self._readers = kept | now | {roster.me.id: roster.me}
-        crew = []
-        for reader in choose_crew(self._readers.values()):
-            crew.append(member := Holder())
-            member.CopyFrom(reader)
-            member.id = storage.id if reader.id == roster.me.id else outlet_id(reader.id)
-            if member.id != storage.id:
-                dialer.dial(member, roster.record.content, self._node.settings.dial_timeout)
-        return crew
+        return choose_crew(self._readers.values())
 
-    def _waits(self, storage: StorageSource, plan: Plan) -> bool:
-        now, nbytes, roster = time.monotonic(), storage.manifest.nbytes, self._roster
+    def _working(self, storage: StorageSource, members: list[Holder], role: str) -> list[str]:
+        """Dial them in this role. Returns the sources that are open, or should be in a moment."""
+        dialer, content, sources = self._dialer, self._roster.record.content, []
+        for member in members:
+            if member.id == self._roster.me.id:
+                sources.append(storage.id + role)
+                continue
+            (listing := Holder()).CopyFrom(member)
+            listing.id += role
+            dialer.dial(listing, content, self._node.settings.dial_timeout)
+            sources.append(listing.id)
+        due = (dialer.in_hand() - dialer.shunned() | {_OUR_OWN}) - self._failed
+        return [source for source in sources if source in due or source in dialer.open]
+
+    def _waits(self, nbytes: int) -> bool:
+        now, roster = time.monotonic(), self._roster
         if self._waits_until is None:
             seconds = max(nbytes / _BYTES_PER_SECOND_OF_WAIT, _LEAST_WAIT_SECONDS)
             self._waits_until = now + min(seconds, _LONGEST_WAIT_SECONDS)
-        if now < self._waits_until and (
-            all_have_come([roster.me, *roster.swarm.members.values()], nbytes)
-            or not self._survey(storage, plan).sparse.any()
-        ):
+        if all_have_come([roster.me, *roster.swarm.members.values()], nbytes):
             self._waits_until = now
         return now < self._waits_until
 
+    def _tune(self, storage: StorageSource, others: list[Source], overlap: bool) -> None:
+        busy = [each for each in (storage, *others) if len(self._shares[each.id].parcels)]
+        most = self._node.settings.storage_connections
+        limits = [most if each is storage else min(most, _HELPER_LANES) for each in busy]
+        with self._lock:
+            even = max(-(-most * self._governor.scale // max(len(busy), 1)), _LEAST_LANES)
+            for source, limit in zip(busy, limits, strict=True):
+                source.lanes = min(even, limit)
+            lanes = sum(source.lanes for source in busy)
+            has_help = any(isinstance(source, Helper) for source in busy)
+            self._governor.runs(lanes, has_help and lanes < sum(limits))
+        for source in (storage, *others):
+            assert isinstance(source, Helper | StorageSource)
+            source.wanted_by_others = overlap
+            if isinstance(source, Helper):
+                source.storage_latency = storage.stored.place.latency
+                source.portion_bytes = source.max_piece_bytes
+
     def _share_out(self, storage: StorageSource, deal: _Deal) -> dict[str, Share]:
-        parcels = self._survey(storage, deal.plan)
+        parcels = deal.parcels
         owned, owner = parcels.sparse | deal.overlap, owners_of(parcels.lots, len(deal.owners))
-        limit = _SHARED_PIECE_BYTES if owned.any() else storage.max_piece_bytes
         shares = {}
         for source in {*deal.owners, *deal.spare}:
-            takes = ~owned & (source in deal.spare)
+            takes, limit = ~owned & (source in deal.spare), storage.max_piece_bytes
             if source in deal.owners and not deal.waiting:
                 takes |= owned & (owner == deal.owners.index(source))
+                limit = _OWNED_PIECE_BYTES
             shares[source] = Share(parcels.numbers[takes], parcels.spans[takes], limit)
         return shares
 
-    def _survey(self, storage: StorageSource, plan: Plan) -> _Parcels:
-        if self._parcels is None or self._parcels.plan is not plan:
+    def _survey(self, storage: StorageSource, plan: Plan, peers: frozenset[Manifest]) -> _Parcels:
+        if self._parcels is None or (self._parcels.plan, self._parcels.peers) != (plan, peers):
             stored, supply = storage.stored, plan.supply(storage.manifest)
             start, end = supply.slices.span(stored.manifest)
             sparse = stored.sparse(stored.placement.extents(supply.slices)) & (supply.block < 0)
-            rows = supply.slices.row
-            lots = stored.lot_at(stored.placement.regions.address[rows] + start)
-            spans = np.where(sparse, end - start, supply.nbytes)
-            self._parcels = _Parcels(plan, supply.parcels, sparse, lots, spans)
+            lots = stored.lot_at(stored.placement.regions.address[supply.slices.row] + start)
+            spans, left = np.where(sparse, end - start, supply.nbytes), np.ones(len(plan), bool)
+            for held in peers:
+                left[plan.supply(held).parcels] = False
+            at = left[supply.parcels]
+            self._parcels = _Parcels(
+                plan, peers, supply.parcels[at], sparse[at], lots[at], spans[at]
+            )
         return self._parcels

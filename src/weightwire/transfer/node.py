@@ -53,8 +53,8 @@ class Node:
         )
         # Two halves, so that clients that read from each other cannot starve each other.
         self.pool = BufferPool(settings.buffer_bytes // 2, settings.timeout)
-        self._serving_pool = BufferPool(settings.buffer_bytes // 2, WAIT_SECONDS)
-        self.cells = Cells(self._serving_pool)
+        self.serving_pool = BufferPool(settings.buffer_bytes // 2, WAIT_SECONDS)
+        self.cells = Cells(self.serving_pool)
         self.outlets: dict[str, Outlet] = {}
         self.connections = Connections()
         self.staging = Staging(settings.staging_device)
@@ -89,7 +89,7 @@ class Node:
                     self._relays,
                     self.outlets,
                     self.transports,
-                    self._serving_pool,
+                    self.serving_pool,
                     self._withdraw,
                     self._load,
                 )
@@ -215,7 +215,7 @@ class Node:
             for transport in self.transports.values():
                 transport.close()
             self.pool.clear()
-            self._serving_pool.clear()
+            self.serving_pool.clear()
 
     def known_manifest(self, digest: bytes) -> Manifest | None:
         with self._lock:

@@ -33,15 +33,13 @@ if TYPE_CHECKING:
     from weightwire.transfer.stored import Pinned
 
 TRANSPORTS = ("local", "tcp")  # NIXL would have to register each buffer, and is no faster here.
+SPARE, OWNED = "/origin", "/ranges"
+"""Either follows a reader's id, to name its outlet. A head opens one for each kind of work."""
 
 _PATIENCE_STALLS = 2  # After that the other reader would do better to try for itself.
 _SIGNS_PER_STALL = 5
 _BUSY = Reply(not_yet=Progress(receiving=True))
 _T = TypeVar("_T")
-
-
-def outlet_id(reader_id: str) -> str:
-    return f"{reader_id}/origin"
 
 
 class Outlet:
@@ -58,13 +56,14 @@ class Outlet:
         self._outlets, self._relay, self._content = outlets, relay, content
         self._pinned, self._cells = pinned, cells
         self._lock, self._users = threading.Lock(), 1
-        outlets[outlet_id(relay.id)] = self
+        outlets.update({relay.id + role: self for role in (SPARE, OWNED)})
 
     def leave(self) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._outlets.pop(outlet_id(self._relay.id), None)
+                for role in (SPARE, OWNED):
+                    del self._outlets[self._relay.id + role]
                 self._pinned.rest()
 
     def serve(self, channel: Channel, request: Open, shop: Shop, proof: bytes) -> None:

@@ -67,7 +67,9 @@ class _Held(Place):
     def reading(
         self, file: File, start: int, end: int, effort: Effort
     ) -> AbstractContextManager[Stream]:
-        return local.reading(self.mapped[file.name].path, self._stamps[file.name], start)
+        return local.reading(
+            self.mapped[file.name].path, self._stamps[file.name], start, end, effort
+        )
 
 
 class _LeftOut(NotFound):

@@ -26,7 +26,7 @@ from weightwire.protocol.names import show
 from weightwire.storage.origin import Origin
 from weightwire.telemetry import Stage, Stopwatch
 from weightwire.transfer.connections import make_room_for
-from weightwire.transfer.crew import Crew, Helper
+from weightwire.transfer.crew import Crew
 from weightwire.transfer.dialer import Dialer
 from weightwire.transfer.feeds import Feeds
 from weightwire.transfer.node import Node
@@ -196,7 +196,8 @@ class Sources:
             others = [s for s in found if s not in feeds and ledger.may_gain_from(s.manifest)]
             feeds |= dict.fromkeys(others, max(FEEDS // max(len(others), 1), 1))
         if (stored := self._storage.source) in feeds and stored is not None:
-            feeds |= dict.fromkeys(self._crew.tend(stored, ledger.plan), FEEDS)
+            peers = frozenset(source.manifest for source in feeds if source is not stored)
+            feeds |= dict.fromkeys([stored, *self._crew.tend(stored, ledger.plan, peers)], FEEDS)
         self.reads_from_relay = any(self._feeds.is_relay(source.id) for source in feeds)
         return feeds
 
@@ -208,6 +209,7 @@ class Sources:
         self._starving = not nbytes
         if nbytes:
             self._spent = 0
+            self._crew.heard(source, nbytes)
         return self._feeds.heard(source, nbytes)
 
     def wait(self) -> None:
@@ -221,16 +223,15 @@ class Sources:
             self._spent += time.monotonic() - began
 
     def open_sources(self) -> list[Source]:
-        return [*self._holders_and_storage(), *self._crew.dialer.open.values()]
+        return [*self._holders_and_storage(), *self._crew.open_sources()]
 
     def drop(self, source: Source, error: LinkError | None) -> None:
         """Close a source that nothing reads from any more. An error is held against it."""
-        if error is not None and self.began_writing and not isinstance(source, Helper):
-            self._starving = True  # Answering is no progress.
+        if source in self._crew.open_sources():
+            return self._crew.drop(source, error)
+        self._starving |= error is not None and self.began_writing  # Answering is no progress.
         if source is self._storage.source:
             self._storage.close(error)
-        elif isinstance(source, Helper):
-            self._crew.drop(source, error)
         else:
             self._dialer.drop(source.id, error)
 

@@ -17,6 +17,7 @@ from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import storage_content
 from weightwire.protocol.peer_pb2 import Progress
+from weightwire.storage.direct import DirectReads
 from weightwire.storage.effort import Effort
 from weightwire.storage.origin import Origin
 from weightwire.transfer.node import Node
@@ -43,7 +44,7 @@ class StorageSource:
     reaches_devices = False
 
     def __init__(self, node: Node, origin: Origin, digest_kind: str, timeout: float) -> None:
-        self.stored = origin.open()
+        self._arguments, self.stored = (node, origin, digest_kind, timeout), origin.open()
         self.address, self.manifest = origin.model, self.stored.manifest
         self.digest_kind = digest_kind
         self.latency = 0.0
@@ -55,8 +56,15 @@ class StorageSource:
             self.lanes = min(max(usable_cores(), _MIN_LANES), _MAX_LANES)
             self.max_piece_bytes, self.portion_bytes = MAX_SLOT_BYTES, 0
         self._effort = Effort(timeout, node.settings.stall_timeout)
+        self._effort.direct = DirectReads(node.serving_pool)
         self._cells, self._in_use = node.cells, ExitStack()
         self._in_use.enter_context(self._cells.in_use())
+
+    def twin(self, source_id: str) -> "StorageSource":
+        """The same storage, with lanes and a queue of its own."""
+        twin = StorageSource(*self._arguments)
+        twin.id = source_id
+        return twin
 
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         writing()
