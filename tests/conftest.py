@@ -33,6 +33,7 @@ os.environ.update(
 )
 
 import weightwire as ww  # noqa: E402
+from tests.support.hub import Hub  # noqa: E402
 from weightwire.cli.worker import Worker  # noqa: E402
 
 
@@ -83,6 +84,13 @@ def connect(server):
         yield lambda address=server, **settings: clients.enter_context(
             ww.connect(address, **{"timeout": 20, **settings})
         )
+
+
+@pytest.fixture
+def hub():
+    hub = Hub()
+    yield hub
+    hub.stop()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import weightwire as ww
 from tests.support import layouts
 from tests.support.files import read_files, some_bytes, write_checkpoint, write_files
-from tests.support.hub import Hub, use_in_this_process
+from tests.support.hub import use_in_this_process
 from tests.support.layouts import assert_same_bytes, blank_like
 from tests.support.waiting import after_first_piece
 
@@ -46,13 +46,12 @@ class Folders:
 def origin(request, use, tmp_path, monkeypatch):
     monkeypatch.setenv("WEIGHTWIRE_CACHE_DIR", str(tmp_path / "cache"))
     if request.param == "folder":
-        yield Folders(tmp_path / "origins")
-    elif request.param == "hub":
-        use_in_this_process(hub := Hub(), tmp_path / "hub-cache", monkeypatch)
-        yield hub
-        hub.stop()
-    else:
-        yield use(request.getfixturevalue(request.param))
+        return Folders(tmp_path / "origins")
+    service = request.getfixturevalue(request.param)
+    if request.param == "hub":
+        use_in_this_process(service, tmp_path / "hub-cache", monkeypatch)
+        return service
+    return use(service)
 
 
 @pytest.fixture

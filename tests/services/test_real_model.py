@@ -10,7 +10,7 @@ import torch
 from tests.support.commands import COMMAND
 from tests.support.loopback import loopback_only
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")  # A mirror may lack one.
 FILES = ["*.safetensors", "*.json", "merges.txt"]
 DOWNLOAD = """
 import sys, huggingface_hub
@@ -25,12 +25,13 @@ with torch.no_grad():
 """
 
 
-def test_smollm2_from_a_peer_gives_the_same_logits_offline(tmp_path):
+def test_a_real_model_from_a_peer_gives_the_same_logits_offline(tmp_path):
     def python(*arguments, **env):
         command = [sys.executable, "-c", *map(str, arguments)]
         return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
 
-    if python(DOWNLOAD, MODEL, *FILES, HF_HUB_OFFLINE="0").returncode:
+    found = (m for m in MODELS if not python(DOWNLOAD, m, *FILES, HF_HUB_OFFLINE="0").returncode)
+    if (model := next(found, None)) is None:
         pytest.skip("needs the Hub, or SmolLM2 in its cache")
 
     fresh = {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "home")}
@@ -49,16 +50,16 @@ def test_smollm2_from_a_peer_gives_the_same_logits_offline(tmp_path):
 
         with start("serve", "--json") as coordinator:
             assert "address" in coordinator.stdout.readline()
-            with start("seed", MODEL, *choice) as seed:
+            with start("seed", model, *choice) as seed:
                 assert any("as tensors and files" in line for line in seed.stdout)
-                with start("pull", MODEL, *choice, HF_HUB_OFFLINE="0", **fresh) as pull:
+                with start("pull", model, *choice, HF_HUB_OFFLINE="0", **fresh) as pull:
                     told = pull.stdout.read()
                 seed.terminate()
             coordinator.terminate()
     assert pull.returncode == 0
     assert "The Hub does not answer" in told
-    assert "(local, 27" in told
+    assert "(local, " in told
 
     for name, env in (("theirs", {}), ("ours", fresh)):
-        assert (done := python(LOGITS, MODEL, tmp_path / name, **env)).returncode == 0, done.stderr
+        assert (done := python(LOGITS, model, tmp_path / name, **env)).returncode == 0, done.stderr
     assert torch.equal(torch.load(tmp_path / "ours"), torch.load(tmp_path / "theirs"))

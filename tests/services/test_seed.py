@@ -12,7 +12,7 @@ import pytest
 from tests.support import layouts
 from tests.support.commands import COMMAND, assert_one_sentence, run
 from tests.support.files import read_files, some_bytes, write_checkpoint, write_files
-from tests.support.hub import Hub, use_in_this_process
+from tests.support.hub import use_in_this_process
 from tests.support.layouts import assert_same_bytes
 from tests.support.waiting import eventually
 
@@ -20,12 +20,11 @@ TENSORS = layouts.plain(count=4)
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch, server):
+def hub(hub, tmp_path, monkeypatch, server):
     monkeypatch.setenv("WEIGHTWIRE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("WEIGHTWIRE_SERVER", server)
-    use_in_this_process(hub := Hub(), tmp_path / "hub-cache", monkeypatch)
-    yield hub
-    hub.stop()
+    use_in_this_process(hub, tmp_path / "hub-cache", monkeypatch)
+    return hub
 
 
 @pytest.fixture

@@ -9,19 +9,11 @@ import pytest
 
 from tests.support import layouts
 from tests.support.files import read_files, sha256_of, write_checkpoint
-from tests.support.hub import Hub
 from tests.support.waiting import eventually, kill, pause
 from weightwire.cli.worker import call_all, results_of
 
 TENSORS = layouts.plain(count=24)
 NBYTES = 48_000_000
-
-
-@pytest.fixture
-def hub():
-    hub = Hub()
-    yield hub
-    hub.stop()
 
 
 @pytest.fixture

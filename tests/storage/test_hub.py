@@ -10,19 +10,12 @@ from huggingface_hub import constants, scan_cache_dir, snapshot_download
 import weightwire as ww
 from tests.support import layouts
 from tests.support.files import read_files, some_bytes, write_checkpoint, write_files
-from tests.support.hub import TOKEN, Hub, use_in_this_process
+from tests.support.hub import TOKEN, use_in_this_process
 from tests.support.layouts import assert_same_bytes
 from tests.support.waiting import after_first_piece, free_port
 
 TENSORS = layouts.plain(count=4)
 OTHERS = {"config.json": b"{}", "sub/tokenizer.model": some_bytes(5000)}
-
-
-@pytest.fixture
-def hub():
-    hub = Hub()
-    yield hub
-    hub.stop()
 
 
 @pytest.fixture

@@ -16,13 +16,12 @@ from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.storage import hub_address, objects
 from weightwire.storage.base import Place
 from weightwire.storage.board import Board
-from weightwire.storage.effort import Effort
+from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
 from weightwire.storage.folder import FolderPlace
 from weightwire.storage.hub import HubPlace
 from weightwire.storage.names import FILES
 from weightwire.storage.origin import FilesOrigin, Origin
 
-_UNANSWERED_SECONDS = 2.0  # Before any byte has come, that is a wrong address and not a hiccup.
 _O = TypeVar("_O", bound=Origin)
 
 
@@ -34,7 +33,7 @@ class Reach(NamedTuple):
     directory: DirectoryClient | None
 
     def first_effort(self) -> Effort:
-        return Effort(self.timeout, self.stall_timeout, _UNANSWERED_SECONDS)
+        return Effort(self.timeout, self.stall_timeout, UNANSWERED_SECONDS)
 
 
 def pin(uri: object, revision: object, reach: Reach, kind: type[_O]) -> _O:

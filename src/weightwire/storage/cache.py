@@ -92,6 +92,9 @@ class Cache:
         readable = re.sub(r"[^A-Za-z0-9_]+", "-", model).strip("-")[-80:]
         path = self.root / f"{readable}-{key_of(model, version):016x}"
         with self._locked():
+            for entry in self._entries():  # Those whose fetch failed before it began.
+                if not (entry.files or _is_in_use(entry)):
+                    self._remove(entry)
             (path / WORK).mkdir(parents=True, exist_ok=True)
             _save(_read(path) or Entry(path, model, version, {}, 0))
             return Lease(path)

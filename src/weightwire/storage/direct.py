@@ -37,8 +37,11 @@ class DirectReads:
         """A stream of that range, or `None` where a plain read is better. It may alter `fd`."""
         if end - start < _LEAST_BYTES or not self._is_worth_it or _is_cached(fd, start, end):
             return None
-        if not self._keeps_up():
-            return None
+        return self.stream(stack, fd, start, end) if self._keeps_up() else None
+
+    def stream(
+        self, stack: ExitStack, fd: int, start: int, end: int
+    ) -> Callable[[Ints], None] | None:
         try:
             buffer = stack.enter_context(self._pool.borrow(False, _STEP_BYTES))
             fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)

@@ -12,6 +12,7 @@ from weightwire.layout.columns import Ints
 from weightwire.memory.host import ADDRESS_SPACE
 from weightwire.storage.direct import DirectReads
 
+UNANSWERED_SECONDS = 2.0  # Before any byte has come, that is a wrong address and not a hiccup.
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 15.0
 _T = TypeVar("_T")

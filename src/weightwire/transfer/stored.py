@@ -18,7 +18,7 @@ from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import storage_content
 from weightwire.protocol.peer_pb2 import Progress
 from weightwire.storage.direct import DirectReads
-from weightwire.storage.effort import Effort
+from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
 from weightwire.storage.origin import Origin
 from weightwire.transfer.node import Node
 from weightwire.transport.channel import LinkError
@@ -55,7 +55,8 @@ class StorageSource:
         else:
             self.lanes = min(max(usable_cores(), _MIN_LANES), _MAX_LANES)
             self.max_piece_bytes, self.portion_bytes = MAX_SLOT_BYTES, 0
-        self._effort = Effort(timeout, node.settings.stall_timeout)
+        unanswered = None if self.stored.place.latency else UNANSWERED_SECONDS
+        self._effort = Effort(timeout, node.settings.stall_timeout, unanswered)
         self._effort.direct = DirectReads(node.serving_pool)
         self._cells, self._in_use = node.cells, ExitStack()
         self._in_use.enter_context(self._cells.in_use())
@@ -73,7 +74,7 @@ class StorageSource:
             self.stored.read(
                 selection, window.runs, landing, self._effort, self._cells, keep_all=keep
             )
-        self.latency = self.stored.place.latency
+        self.latency, self._effort.unanswered = self.stored.place.latency, self._effort.patience
         return landing.finish()
 
     def await_bytes(self, selection: Selection) -> None:
