@@ -17,9 +17,10 @@ from weightwire.storage.origin import Origin
 from weightwire.transfer.describe import describe
 from weightwire.transfer.fetch import fetch, pin_files
 from weightwire.transfer.holding import Holding
+from weightwire.transfer.job import Options
 from weightwire.transfer.node import Node
 from weightwire.transfer.publish import Place, publish
-from weightwire.transfer.pull import Options, pull
+from weightwire.transfer.pull import pull
 from weightwire.transfer.results import VersionInfo, operation, version_info
 from weightwire.transfer.stream import stream
 from weightwire.transfer.waits import wait_for_version

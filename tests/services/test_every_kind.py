@@ -140,6 +140,9 @@ def test_a_faulty_index_says_what_is_wrong(connect, origin, source):
         (source / INDEX).write_text(json.dumps({"weight_map": {"w0": file}}))
         with pytest.raises(error, match=message):
             connect().load(origin.put(source))
+        if error is ww.NotFound:
+            with pytest.raises(error, match=message):
+                connect().fetch(origin.put(source))
     with pytest.raises(ww.NotFound):
         connect().load(origin.put(source) + "/absent")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import weightwire as ww
 from tests.support import layouts
 from tests.support.commands import COMMAND, assert_one_sentence, run
 from tests.support.files import read_files, some_bytes, write_checkpoint, write_files
@@ -86,6 +87,26 @@ def test_an_offline_seed_serves_the_hubs_cache_where_it_lies(
         use_in_this_process(hub, tmp_path / "other-cache", monkeypatch)
         assert_same_bytes(connect().load(uri).tensors, TENSORS)
         assert read_files(connect().fetch(uri).path) == read_files(repo)
+
+
+def test_a_seed_starts_again_from_its_own_cache_with_no_hub_and_no_fleet(hub, repo):
+    uri = hub.put(repo)
+    with seeding(uri) as (_, [before]):
+        hub.stop()
+    with ww.serve() as fresh, seeding(uri, flags=["--server", fresh.address]) as (_, [after]):
+        assert (after["version"], after["tensors"]) == (before["version"], True)
+
+
+def test_nothing_is_evicted_for_a_model_that_is_refused_or_wanted_next(hub, repo):
+    a, b, c = (hub.put(repo) for _ in range(3))
+    hub.push(repo, "org/gated")
+    limit = ["--cache-bytes", "17MB"]
+    with seeding(b, flags=limit), seeding(c, flags=limit):
+        pass
+    assert_one_sentence(run("seed", "org/gated", *limit), "is gated")
+    assert len(cached()) == 2
+    with seeding(a, c, flags=limit) as (_, ready):
+        assert ready[1]["report"]["wire_bytes"] == 0
 
 
 def test_a_seed_without_all_the_weights_serves_only_files(hub, repo):

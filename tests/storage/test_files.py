@@ -14,6 +14,7 @@ import weightwire as ww
 from tests.support import layouts
 from tests.support.files import read_files, some_bytes, write_checkpoint, write_files
 from tests.support.waiting import after_first_piece, eventually
+from weightwire.memory.mapped import MappedFile
 
 FILES = {
     "adapter.safetensors": some_bytes(6_000_000),
@@ -89,7 +90,8 @@ def test_an_interrupted_fetch_resumes_and_trusts_only_what_it_can_check(connect,
         part.write(b"rot")
     with journal.open("ab") as file:
         file.write(b"half a record")
-    assert client.fetch(source, to).report.wire_bytes == NBYTES - ((noted - 1) << 19)
+    client.fetch(source, to, include="config.json")
+    assert client.fetch(source, to).report.wire_bytes == NBYTES - 2 - ((noted - 1) << 19)
     assert read_files(to) == FILES
     assert client.fetch(source, to).report.wire_bytes == 0
     assert not list(to.glob(".weightwire/*.part"))
@@ -188,12 +190,53 @@ def test_no_link_leads_an_index_or_a_peer_out_of_the_source(connect, model, tmp_
 
 
 def test_links_that_stay_inside_or_lead_to_the_hubs_blobs_are_followed(connect, tmp_path, to):
-    write_files(tmp_path, {f"blobs/{'a' * 64}": b"blob", "snapshot/sub/file": b"file"})
-    links = {"blob": f"../blobs/{'a' * 64}", "again": "sub", "sub/loop": ".."}
+    write_files(tmp_path, {f"blobs/{'a' * 64}": b"blob", "snapshots/1/sub/file": b"file"})
+    links = {"blob": f"../../blobs/{'a' * 64}", "again": "sub", "sub/loop": ".."}
     for name, target in links.items():
-        (tmp_path / "snapshot" / name).symlink_to(target)
-    connect().fetch(tmp_path / "snapshot", to)
+        (tmp_path / "snapshots/1" / name).symlink_to(target)
+    connect().fetch(tmp_path / "snapshots/1", to)
     assert read_files(to) == {"blob": b"blob", "again/file": b"file", "sub/file": b"file"}
+
+
+def test_a_link_that_leads_out_matters_only_if_it_is_wanted(connect, source, to, tmp_path):
+    write_files(tmp_path, {f"blobs/{'a' * 40}": b"another model's"})
+    links = {"wandb": tmp_path / "blobs", "latest": "gone", "x": tmp_path / "blobs" / ("a" * 40)}
+    for name, target in links.items():
+        (source / name).symlink_to(target)
+    for name in links:
+        with pytest.raises(ww.WeightwireError, match=f"{name}'.* leave it out with `exclude`"):
+            connect().fetch(source, to, exclude=list(links.keys() - {name}))
+    connect().fetch(source, to, include="nested/")
+    assert read_files(connect().fetch(source, to, exclude=["wandb/", "la*", "x"]).path) == FILES
+
+
+def test_a_new_version_takes_away_only_what_the_old_one_brought(connect, source, to, caplog):
+    client = connect()
+    client.fetch(write_files(source, {"old.jinja": b"1", "edited.json": b"2", "both": b"3"}), to)
+    client.fetch(write_files(source.with_name("other"), {"both": b"3", "theirs": b"4"}), to)
+    write_files(to, {"edited.json": b"mine"})
+    for name in ("old.jinja", "edited.json", "both"):
+        (source / name).unlink()
+    client.fetch(source, to, include="config.json")
+    assert (to / "old.jinja").exists()
+    client.fetch(source, to)
+    assert read_files(to) == FILES | {"edited.json": b"mine", "both": b"3", "theirs": b"4"}
+    assert "also has 'edited.json'" in caplog.text
+
+
+def test_a_file_cut_short_just_as_it_is_sliced_does_not_kill_its_holder(
+    connect, model, source, monkeypatch
+):
+    connect().publish(model, "1", source)
+
+    def cut_just_too_late(self):
+        os.truncate(self.path, 0)
+        return True
+
+    monkeypatch.setattr(MappedFile, "is_intact", cut_just_too_late)
+    part = ww.Shard(torch.empty(100_000, dtype=torch.uint8), (7,), (6_000_000,))
+    with pytest.raises(ww.TransferFailed, match="a file was cut short"):
+        connect().pull(model, "1", {"adapter.safetensors": part})
 
 
 def test_fetches_into_one_folder_take_turns_and_move_one_copy(connect, source, to):
@@ -251,7 +294,9 @@ def test_each_mistake_says_what_to_do(connect, model, source, to, tmp_path):
         (lambda: client.publish(model, "1", source, copy=True), ww.InvalidInput, "`copy`"),
         (lambda: client.publish(model, "1", tmp_path / "file"), ww.InvalidInput, "not a folder"),
         (lambda: client.publish(model, "1", tmp_path / "bare"), ww.NotFound, "has no files"),
-        (lambda: client.fetch(source, tmp_path / "file"), ww.InvalidInput, "cannot take"),
+        (lambda: client.fetch(source, tmp_path / "file"), ww.InvalidInput, "is a file"),
+        (lambda: client.fetch(source, source / "in"), ww.InvalidInput, "is inside"),
+        (lambda: client.publish(model, "1", str(source)), ww.InvalidInput, "for a folder Path"),
         (lambda: client.fetch(source, tmp_path / "taken"), ww.InvalidInput, "a file must go"),
         (lambda: client.fetch(source, "s3://bucket/x"), ww.InvalidInput, "a local folder"),
         (lambda: client.fetch(source, to, include=[]), ww.InvalidInput, "is empty"),

@@ -22,6 +22,7 @@ OTHERS = {"config.json": b"{}", "sub/tokenizer.model": some_bytes(5000)}
 def replica(connect, hub, tmp_path, monkeypatch):
     """Each is a client with a cache of its own, until the next is made."""
     numbers = itertools.count()
+    monkeypatch.setenv("WEIGHTWIRE_CACHE_DIR", str(tmp_path / "own-cache"))
 
     def start(cache=None, *, offline=False, **settings):
         use_in_this_process(hub, tmp_path / f"cache-{cache or next(numbers)}", monkeypatch)
@@ -130,6 +131,8 @@ def test_peers_alone_supply_a_commit_that_nobody_can_list(replica, hub, repo):
     client.fetch("org/model", revision=commit, include="config.json")
     holding = client.fetch("org/model", revision=commit)
     assert (holding.version, read_files(holding.path)) == (commit, read_files(repo))
+    with pytest.raises(ww.Unavailable, match="name a folder"):
+        replica(offline=True, peers=f"127.0.0.1:{port}").fetch(f"hf://org/model@{commit}/sub")
 
 
 def test_what_is_fetched_is_a_cache_that_the_library_reads(replica, hub, repo, tmp_path):
@@ -174,6 +177,56 @@ def test_part_of_a_cache_never_passes_for_the_whole(replica, hub, repo, tmp_path
             getattr(replica("part", offline=True), verb)("org/model")
     with pytest.raises(ww.Unavailable, match="give its commit as the revision"):
         replica(offline=True).load("org/other")
+
+
+def test_a_cache_with_no_list_of_files_must_have_a_checkpoint(replica, hub, repo, tmp_path):
+    hub.push(repo)
+    client = replica("old", server=f"127.0.0.1:{free_port()}")
+
+    def keep(pattern):
+        replica("old").fetch("org/model", include=pattern, serve=False)
+        next(tmp_path.glob("cache-old/*/trees/*")).unlink()
+        replica("old", offline=True)
+
+    keep("config.json")
+    with pytest.raises(ww.Unavailable, match="only part of"):
+        client.fetch("org/model")
+    assert list(client.fetch("org/model", include="*.json").tensors) == ["config.json"]
+    keep(["*.index.json", "*-00001-*"])
+    with pytest.raises(ww.NotFound, match="lacks 'model-00002-of-00002"):
+        client.fetch("org/model")
+
+
+@pytest.mark.parametrize("edit", [b"[]", b'{"longer": 1}'])
+def test_a_changed_copy_in_the_cache_is_kept_aside_and_never_served(replica, hub, repo, edit):
+    hub.push(repo)
+    with replica("edited").fetch("org/model") as holding:
+        snapshot = holding.path
+    (snapshot / "config.json").write_bytes(edit)
+    assert replica("edited").fetch("org/model").report.wire_bytes == 2
+    assert read_files(snapshot) == read_files(replica().fetch("org/model").path) == read_files(repo)
+    assert (snapshot.parents[1] / ".weightwire/edited/config.json").read_bytes() == edit
+
+
+def test_bytes_without_the_hubs_hash_are_not_installed(replica, hub, repo, tmp_path):
+    hub.push(repo)
+    right = dict(hub.front.blobs)
+    hub.front.blobs = {name: data[:-1] + bytes([data[-1] ^ 1]) for name, data in right.items()}
+    with pytest.raises(ww.TransferFailed, match="does not have the hash that the Hub lists"):
+        replica().fetch("org/model", tmp_path / "to")
+    assert read_files(tmp_path / "to") == {}
+    hub.front.blobs = right
+    assert read_files(replica().fetch("org/model", tmp_path / "to").path) == read_files(repo)
+
+
+def test_an_outage_never_moves_the_caches_branch_back(replica, hub, repo, tmp_path):
+    old = hub.push(repo)
+    replica("ours").fetch("org/model")
+    new = hub.push(repo)
+    snapshot_download("org/model", cache_dir=tmp_path / "cache-ours", endpoint=hub.url)
+    hub.stop()
+    holding = replica("ours", stall_timeout=0.3).fetch("org/model")
+    assert (holding.version, (holding.path.parents[1] / "refs/main").read_text()) == (old, new)
 
 
 @pytest.mark.parametrize("model", ["org/gated", "org/private"])

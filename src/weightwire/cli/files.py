@@ -1,6 +1,7 @@
 """`pull`, which fetches files, and `cache`, which looks after them."""
 
 import dataclasses
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -104,6 +105,8 @@ def _cache(cache_dir: str | None) -> Cache:
 
 def _chosen(cache: Cache, model: str | None, version: str | None) -> list[Entry]:
     name = None if model is None else model.removeprefix("hf://").rstrip("/")
+    if name and not version and (pinned := re.fullmatch(r"([^:]+)@([0-9a-f]+)", name)):
+        name, version = pinned.groups()
     chosen = [
         entry
         for entry, _ in cache.survey()

@@ -10,6 +10,7 @@ from weightwire.cli.output import say, say_json, showing_progress
 from weightwire.client import serve
 from weightwire.errors import InvalidInput
 from weightwire.settings import Settings
+from weightwire.storage.cache import Cache
 from weightwire.storage.names import Choice
 from weightwire.storage.origin import FilesOrigin
 from weightwire.transfer.fetch import pin_files
@@ -41,7 +42,12 @@ def run_seed(
         if not settings.peers:  # A fetch would go on alone, but nobody could find us.
             listed_versions(settings, origins[0].model)
         distinct = {(origin.model, origin.version): origin for origin in origins}
-        _run_until_stopped(as_json, [_seed(node, origin, choice) for origin in distinct.values()])
+        cache = Cache(settings)
+        with contextlib.ExitStack() as kept:  # Or the first might evict the last.
+            for name in filter(lambda name: cache.has(*name), distinct):
+                kept.callback(cache.enter(*name).close)
+            news = [_seed(node, origin, choice) for origin in distinct.values()]
+        _run_until_stopped(as_json, news)
     finally:
         node.close(settings.timeout)
 

@@ -110,6 +110,10 @@ class Memory:
     def manifest(self) -> Manifest:
         return self.placement.manifest
 
+    @property
+    def is_mapped(self) -> bool:
+        return len(self.owners) > 0 and isinstance(self.owners[0], MappedFile)
+
     def overlaps(self, other: "Memory") -> bool:
         return self.placement.footprint.touches(other.placement.footprint)
 
@@ -120,7 +124,7 @@ class Memory:
             return True
         rows = distinct(rows)
         owners = list(map(self.owners.__getitem__, regions.owner[rows].tolist()))
-        if isinstance(self.owners[0], MappedFile):
+        if self.is_mapped:
             return all(owner.is_intact() for owner in set(owners))
         first, size = (ints(list(map(methodcaller(m), owners))) for m in ("data_ptr", "nbytes"))
         return bool(((first <= regions.address[rows]) & (regions.end[rows] <= first + size)).all())

@@ -30,7 +30,7 @@ def cut(window: Window, slices: Slices, kind: str) -> Cut:
     """Gather a window that is open on these slices, and digest them."""
     memory = window.memory
     placement = memory.placement
-    if not (placement.regions.plain and kind == XXH3) or gil.is_contended():
+    if not (placement.regions.plain and kind == XXH3) or memory.is_mapped or gil.is_contended():
         window.gather()
         digests, blocks = window.digests(kind), slices.blocks_cut_from(memory.manifest)
         return Cut(digests, blocks, digest_again(memory, blocks))

@@ -1,16 +1,49 @@
 """Files as memory. Python's own `mmap` keeps a descriptor for each, and a folder has thousands."""
 
 import ctypes
+import errno
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+
+import numpy as np
+
+from weightwire.layout.columns import ints
+from weightwire.memory import syscalls
+from weightwire.memory.host import copy_bytes
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
 _libc.mmap.restype = c_int64
 _libc.munmap.argtypes = (c_void_p, c_size_t)
+
+
+class CutShort(Exception):
+    """A mapped file no longer has these bytes."""
+
+
+def copy_carefully(target: int, source: int, count: int) -> None:
+    """Through the kernel, where a page that has gone is an error and not a SIGBUS."""
+    try:
+        moved = syscalls.read_process(os.getpid(), ints([(target, count)]), ints([(source, count)]))
+    except OSError as error:
+        if error.errno == errno.EFAULT:
+            raise CutShort from None
+        moved = count  # A sandbox forbids the call.
+        copy_bytes(target, source, count)
+    if moved != count:
+        raise CutShort
+
+
+@contextmanager
+def careful_copy_of(start: int, end: int) -> Iterator[int]:
+    scratch = np.empty(end - start, dtype=np.uint8)
+    copy_carefully(scratch.ctypes.data, start, end - start)
+    yield scratch.ctypes.data
 
 
 class MappedFile:

@@ -19,8 +19,10 @@ from weightwire.memory.buffers import Buffer, BufferPool
 from weightwire.memory.digests import SUM64, Digests, digest_runs
 from weightwire.memory.host import array_at
 from weightwire.memory.lanes import run_lanes, usable_cores
+from weightwire.memory.mapped import careful_copy_of, copy_carefully
 from weightwire.memory.packing import copy_small
 from weightwire.memory.regions import HOST, View
+from weightwire.memory.spans import cut_out, fits_scratch
 
 _NONE = np.empty(0, dtype=np.int64)
 _FIRST = np.zeros(1, dtype=np.int64)
@@ -172,6 +174,21 @@ class Window:
                 yield self.memory.owners[regions.owner[row]], view, address + place
 
 
+class _CarefulWindow(Window):
+    """On mapped files, which anybody may cut short. All its runs are copies in the buffer."""
+
+    def gather(self) -> None:
+        regions, rows, starts, runs, _ = self._extents
+        table = np.column_stack((rows, starts, runs[:, 0], self.runs)).tolist()
+        for row, start, source, address, length in table:
+            if regions.contiguous[row]:
+                copy_carefully(address, source, length)
+                continue
+            for view, place in regions.parts(row, start, length):
+                packed = array_at(address + place, view.shape, view.word)
+                cut_out(careful_copy_of, fits_scratch, view, packed)
+
+
 @contextmanager
 def open_window(
     memory: Memory,
@@ -180,9 +197,18 @@ def open_window(
     *,
     reach_devices: bool = False,
     portion_bytes: int = 0,
+    to_digest: bool = False,
 ) -> Iterator[Window]:
-    """A window on at most `pool.slot_bytes`. With `reach_devices`, runs may be device memory."""
+    """A window on at most `pool.slot_bytes`. With `reach_devices`, runs may be device memory.
+
+    Pass `to_digest` where this process will gather it and read its runs, and not just the kernel.
+    """
     extents = part if isinstance(part, Extents) else memory.placement.extents(part)
+    if to_digest and memory.is_mapped:
+        with pool.borrow(pinned=False) as buffer:
+            every = np.arange(len(extents.runs), dtype=np.int64)
+            yield _CarefulWindow(memory, extents, every, buffer, pool.slot_bytes)
+        return
     regions, staged, pinned = extents.regions, _NONE, False
     if not regions.plain:
         on_device = regions.device[extents.row] != HOST
@@ -207,7 +233,10 @@ def digest_blocks(
     digests = np.empty(len(numbers), dtype=np.uint64)
 
     def digest(batch: slice) -> None:
-        with open_window(memory, numbers[batch], pool, reach_devices=kind == SUM64) as window:
+        reach = kind == SUM64
+        with open_window(
+            memory, numbers[batch], pool, reach_devices=reach, to_digest=True
+        ) as window:
             window.gather()
             digests[batch] = window.digests(kind)
 

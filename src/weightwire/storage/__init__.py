@@ -31,6 +31,7 @@ class Reach(NamedTuple):
     timeout: float
     stall_timeout: float
     directory: DirectoryClient | None
+    cache_dir: Path
 
     def first_effort(self) -> Effort:
         return Effort(self.timeout, self.stall_timeout, UNANSWERED_SECONDS)
@@ -75,7 +76,8 @@ def local_path(uri: object, what: str) -> Path:
 def _place_at(uri: object, revision: str | None, reach: Reach) -> Place:
     def on_hub(text: str, *, is_page: bool = False) -> Place:
         address = hub_address.parse(text, revision, is_page=is_page)
-        return HubPlace(address, reach.first_effort(), Board(reach.directory, reach.timeout))
+        board = Board(reach.directory, reach.timeout)
+        return HubPlace(address, reach.first_effort(), board, reach.cache_dir)
 
     text = uri.strip() if isinstance(uri, str) and not os.path.lexists(uri) else ""
     scheme, separator, rest = text.partition("://")
@@ -93,4 +95,5 @@ def _place_at(uri: object, revision: str | None, reach: Reach) -> Place:
         return FolderPlace(path)
     if hub_address.is_bare_name(text):
         return on_hub(text)
-    raise NotFound(f"There is no file or folder {text or str(path)!r}: check the path")
+    hint = ", or put hf:// before a path on the Hub" if re.match(r"\w[^/]*/[^/]+/.", text) else ""
+    raise NotFound(f"There is no file or folder {text or str(path)!r}: check the path{hint}")

@@ -1,7 +1,7 @@
 """The contract of a place that files come from: a folder, a Hub commit or a bucket's prefix."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from weightwire.layout.columns import Ints, ints
 from weightwire.storage.effort import Effort
+from weightwire.storage.names import Choice
 
 Stream = Callable[[Ints], None]
 """Fills runs of memory with the next bytes of a range."""
@@ -48,7 +49,10 @@ class Place(ABC):
         return self.remote
 
     def require_access(self, file: File, effort: Effort) -> None:  # noqa: B027
-        """Fail now, where a place lists files that it then refuses."""
+        """Before a checkpoint is opened, for each of its files."""
+
+    def require_usable(self, wanted: Sequence[File], choice: Choice) -> None:  # noqa: B027
+        """Before a fetch of these files, which the choice took from `everything`."""
 
     @abstractmethod
     def everything(self) -> Mapping[str, File]:

@@ -9,17 +9,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from weightwire.errors import InvalidInput, Unavailable, first_few
-from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.settings import Settings
-from weightwire.storage import local
 from weightwire.storage.journal import Journal, key_of
 from weightwire.storage.locks import FileLock
 from weightwire.storage.names import WORK
@@ -49,15 +45,7 @@ class Entry(NamedTuple):
         """The files whose bytes are not those that were fetched."""
         journal = Journal(self.path / WORK / "journal")
         present = sorted(self.files.keys() - self.missing())
-        return [name for name in present if not self._is_intact(name, journal)]
-
-    def _is_intact(self, name: str, journal: Journal) -> bool:
-        size = self.files[name]
-        _, digests = journal.recall(name, None, -(-size // BLOCK_BYTES))
-        with contextlib.suppress(Unavailable), local.opened(self.path / name) as fd:
-            if os.fstat(fd).st_size == size:
-                return np.array_equal(local.digest_file(fd, size), digests)
-        return False
+        return [name for name in present if not journal.vouches_for(name, self.path / name)]
 
 
 class Lease:
@@ -88,9 +76,11 @@ class Cache:
         nearest = next(path for path in (self.root, *self.root.parents) if os.path.exists(path))
         return self._settings.cache_bytes or shutil.disk_usage(nearest).total // 2
 
+    def has(self, model: str, version: str) -> bool:
+        return _read(self._path_of(model, version)) is not None
+
     def enter(self, model: str, version: str) -> Lease:
-        readable = re.sub(r"[^A-Za-z0-9_]+", "-", model).strip("-")[-80:]
-        path = self.root / f"{readable}-{key_of(model, version):016x}"
+        path = self._path_of(model, version)
         with self._locked():
             for entry in self._entries():  # Those whose fetch failed before it began.
                 if not (entry.files or _is_in_use(entry)):
@@ -99,7 +89,9 @@ class Cache:
             _save(_read(path) or Entry(path, model, version, {}, 0))
             return Lease(path)
 
-    def reserve(self, lease: Lease, files: Mapping[str, int]) -> None:
+    def reserve(
+        self, lease: Lease, files: Mapping[str, int], before_evicting: Callable[[], None]
+    ) -> None:
         """Make room for these files of an entry, by removing the least lately used others."""
         with self._locked():
             entries = self._entries()
@@ -116,13 +108,19 @@ class Cache:
                     + f", part of which is in use for {names}" * bool(busy)
                     + ": raise `cache_bytes` (WEIGHTWIRE_CACHE_BYTES), or choose fewer files"
                 )
+            doomed = []
             while idle and sum(entry.nbytes for entry in idle) > room:
-                self._remove(idle.pop(0))
-            # Others may have filled the disk. But nothing goes unless that is enough.
-            lacking = ours.nbytes - _disk_bytes(ours.path)
-            if lacking <= self._free() + sum(_disk_bytes(entry.path) for entry in idle):
-                while idle and lacking > self._free():
-                    self._remove(idle.pop(0))
+                doomed.append(idle.pop(0))
+            # Others may have filled the disk. But no more goes unless that is enough.
+            lacking = ours.nbytes - self._free() - _disk_bytes(ours, *doomed)
+            if lacking > 0 and lacking <= _disk_bytes(*idle):
+                while lacking > 0:
+                    lacking -= _disk_bytes(idle[0])
+                    doomed.append(idle.pop(0))
+            if doomed:
+                before_evicting()
+            for entry in doomed:
+                self._remove(entry)
             _save(ours)
 
     def survey(self) -> list[tuple[Entry, bool]]:
@@ -130,7 +128,7 @@ class Cache:
         if not self.root.is_dir():
             return []
         with self._locked():
-            return [(entry, _is_in_use(entry)) for entry in self._entries()]
+            return [(entry, _is_in_use(entry)) for entry in self._entries() if entry.files]
 
     def remove(self, entry: Entry) -> bool:
         """Returns false for one that is in use."""
@@ -149,6 +147,10 @@ class Cache:
             lock.try_to_take(shared=True)
         with closing(lock):
             return entry.damaged()
+
+    def _path_of(self, model: str, version: str) -> Path:
+        readable = re.sub(r"[^A-Za-z0-9_]+", "-", model).strip("-")[-80:]
+        return self.root / f"{readable}-{key_of(model, version):016x}"
 
     def _entries(self) -> list[Entry]:
         for trash in self.root.glob(f"{_TRASH}*"):  # A removal was interrupted.
@@ -208,9 +210,9 @@ def _is_in_use(entry: Entry) -> bool:
         return not lock.try_to_take()
 
 
-def _disk_bytes(folder: Path) -> int:
+def _disk_bytes(*entries: Entry) -> int:
     total = 0
-    for path in folder.rglob("*"):
+    for path in (path for entry in entries for path in entry.path.rglob("*")):
         with contextlib.suppress(FileNotFoundError):  # Another fetch of it may be renaming files.
             total += path.lstat().st_blocks * 512
     return total

@@ -1,22 +1,19 @@
 """A local folder, or one file in it, as a place."""
 
 import os
-import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
-from weightwire.errors import InvalidInput, NotFound
+from weightwire.errors import InvalidInput, NotFound, WeightwireError
 from weightwire.storage import local
 from weightwire.storage.base import File, Place, Stream
 from weightwire.storage.effort import Effort
+from weightwire.storage.hub_cache import is_blob_of
 from weightwire.storage.listing import INDEX
-from weightwire.storage.names import is_bookkeeping
-
-# A snapshot in the Hub's cache is nothing but links to these.
-_HUB_BLOB = re.compile(r".*/blobs/(?:[0-9a-f]{2}/)?(?:[0-9a-f]{40}|[0-9a-f]{64})", re.DOTALL)
+from weightwire.storage.names import Choice, is_bookkeeping
 
 
 class FolderPlace(Place):
@@ -33,6 +30,7 @@ class FolderPlace(Place):
             self.folder, self.entry = Path(os.path.realpath(path.parent)), path.name
         self.model = str(self.folder / self.entry)
         self._seen: dict[str, File] = {}
+        self._left_out: dict[str, WeightwireError] = {}
 
     def everything(self) -> Mapping[str, File]:
         return self._everything
@@ -57,6 +55,12 @@ class FolderPlace(Place):
             path = str(self.folder / file.name)
             raise NotFound(f"{path!r} is not a file, or links to none: download it again")
 
+    def require_usable(self, wanted: Sequence[File], choice: Choice) -> None:
+        for name, error in self._left_out.items():
+            is_folder = os.path.isdir(self.folder / name)
+            if choice.may_take_from(name) if is_folder else choice.takes(name):
+                raise type(error)(f"{error}; or leave it out with `exclude`")
+
     @cached_property
     def _top(self) -> dict[str, File]:
         return {e.name: self._file(e.name) for e in self._scan("") if not os.path.isdir(e)}
@@ -69,15 +73,18 @@ class FolderPlace(Place):
         for entry in self._scan(prefix):
             if is_bookkeeping(name := prefix + entry.name):
                 continue
-            if entry.is_symlink():
-                self._require_inside(name)
-            if os.path.isdir(entry):
-                if (real := os.path.realpath(entry)) not in above:
-                    yield from self._walk(f"{name}/", (*above, real))
-            elif (file := self._file(name)).tag:
-                yield file
-            elif entry.is_symlink():  # Sockets and pipes are no part of a model, but this was.
-                self.require_access(file, Effort(0, 0))
+            try:
+                if entry.is_symlink():
+                    self._require_inside(name)
+                    if not os.path.isdir(entry):
+                        self.require_access(self._file(name), Effort(0, 0))
+                if os.path.isdir(entry):
+                    if (real := os.path.realpath(entry)) not in above:
+                        yield from self._walk(f"{name}/", (*above, real))
+                elif (file := self._file(name)).tag:  # Sockets and pipes are no part of a model.
+                    yield file
+            except (InvalidInput, NotFound) as error:  # It matters only if it is wanted.
+                self._left_out[name] = error
 
     def _scan(self, prefix: str) -> list[os.DirEntry[str]]:
         try:
@@ -98,8 +105,8 @@ class FolderPlace(Place):
         return self._seen[name]
 
     def _require_inside(self, name: str) -> None:
-        real = os.path.realpath(self.folder / name)
-        if not (Path(real).is_relative_to(self.folder) or _HUB_BLOB.fullmatch(real)):
+        real = Path(os.path.realpath(self.folder / name))
+        if not (real.is_relative_to(self.folder) or is_blob_of(self.folder, real)):
             raise InvalidInput(
                 f"{name!r} in {str(self.folder)!r} leads out of that folder through a link: put "
                 "a copy or a hard link there, or name the folder that has the file"

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,9 @@ from weightwire.storage.effort import Effort
 from weightwire.storage.hub_address import COMMIT, HubAddress
 from weightwire.storage.hub_api import HubApi
 from weightwire.storage.hub_cache import HubCache, Tree, blob_of, checked_tree
+from weightwire.storage.hub_hashes import HASH
+from weightwire.storage.listing import INDEX, SINGLE
+from weightwire.storage.names import Choice
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +33,14 @@ class _Listed(NamedTuple):
 class HubPlace(Place):
     """Asks the Hub only what the fleet has not, and makes do without it where it can."""
 
-    def __init__(self, address: HubAddress, effort: Effort, board: Board) -> None:
+    def __init__(self, address: HubAddress, effort: Effort, board: Board, own_cache: Path) -> None:
         self.address, self.model = address, address.model
         self._effort, self._board = effort, board
         self._api = HubApi(address.repository)
         self.cache = HubCache(self._api.cache_folder, address.repository)
+        # What a seed needs to start again from its own files, with no Hub and no fleet.
+        self._memo = HubCache(own_cache / ".hub", address.repository)
+        self._is_sure = True  # Of its commit.
         self._notes: list[str] = []
         self._listing = threading.Lock()
         self._listed: _Listed | Unavailable | None = None
@@ -91,11 +97,31 @@ class HubPlace(Place):
             return local.reading(copy, "", start, end, effort)
         return self._api.reading(self.commit, self.prefix + file.name, file, start, end, effort)
 
-    def remember(self) -> None:
-        """Note in the cache what offline use needs. Raises `OSError`."""
-        listed = self._listed
+    def require_usable(self, wanted: Sequence[File], choice: Choice) -> None:
+        if not (self.is_whole or choice.include or self.entry or {INDEX, SINGLE} & {*self._files}):
+            raise Unavailable(
+                f"The cache has only part of {self.model!r}, and {self._outage}. To make do with "
+                "that part, name its files in `include`"
+            )
+        copies = {file: copy for file in wanted if (copy := self.copy_of(file)) is not None}
+        wrong = self.cache.checked.wrong_among([(copy, f.tag) for f, copy in copies.items()])
+        for file in (file for file, copy in copies.items() if copy in wrong):
+            log.warning("The Hub's cache has other bytes as %r of %r.", file.name, self.model)
+            self._copies[file.name] = None
+
+    def remember(self, *, in_hub_cache: bool, fetched: Sequence[File] = ()) -> None:
+        """Note what offline use needs."""
+        listed, cache = self._listed, self.cache if in_hub_cache else self._memo
         tree = listed.tree if isinstance(listed, _Listed) and listed.whole else None
-        self.cache.remember(self.address.revision, self.commit, tree)
+        blobs = [(cache.root / "blobs" / f.tag, f.tag) for f in fetched if not self.copy_of(f)]
+        try:
+            cache.remember(self.address.revision, self.commit, tree, is_sure=self._is_sure)
+            cache.checked.add([blob for blob in blobs if HASH.fullmatch(blob[1])])
+        except OSError as error:  # A read-only cache is common, and still usable.
+            log.warning(
+                "The cache cannot note that %r of %r is %s (%s): offline, give that revision.",
+                *(self.address.revision, self.model, self.commit, error.strerror),
+            )
 
     def leave_to_peers(self) -> None:
         """Drop a list that is not whole."""
@@ -121,7 +147,8 @@ class HubPlace(Place):
     def _resolve_branch(self) -> str:
         revision, endpoint = self.address.revision, self._api.endpoint
         topic = ("hub-branch", self.address.repository, revision)
-        cached, noted = self.cache.commit_of(revision), ""
+        newest = min(self.cache, self._memo, key=lambda cache: cache.age_of(revision))
+        cached, noted = newest.commit_of(revision), ""
 
         def ask(last: Note | None) -> Note:
             nonlocal noted
@@ -139,7 +166,7 @@ class HubPlace(Place):
                 raise Unavailable(
                     f"{error}; to read it from a peer, give its commit as the revision"
                 ) from None
-            self._outage = error
+            self._outage, self._is_sure = error, False
         self._board.offer(topic, {"endpoint": "", "commit": commit})
         whose = "the fleet" if noted else "the cache"
         self._note(f"{revision!r} is taken to be {commit}, as {whose} last saw it")
@@ -158,7 +185,7 @@ class HubPlace(Place):
 
     def _list(self) -> _Listed:
         topic = ("hub-tree", self.address.repository, self.commit)
-        if (tree := self.cache.tree(self.commit)) is not None:
+        if (tree := self.cache.tree(self.commit) or self._memo.tree(self.commit)) is not None:
             self._board.offer(topic, {"files": tree, "whole": True})
             return _Listed(tree, True)
         here, noted = self.cache.contents(self.commit), None
@@ -207,7 +234,7 @@ class HubPlace(Place):
     def _note(self, consequence: str) -> None:
         why = "HF_HUB_OFFLINE is set" if self._api.offline else "The Hub does not answer"
         self._notes.append(f"{why}, so {consequence}")
-        if not self._api.offline:
+        if consequence == _PARTIAL or not self._api.offline:
             log.warning("%s. For %r, %s.", self._outage, self.model, consequence)
 
 

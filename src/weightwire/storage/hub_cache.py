@@ -6,26 +6,33 @@ to `blobs/HASH`. A file there may also be a plain one.
 
 import contextlib
 import json
+import logging
+import math
 import os
-import re
+import shutil
+import time
 import uuid
 from pathlib import Path
 from typing import Any
 
 from weightwire.storage.base import File
 from weightwire.storage.hub_address import COMMIT
+from weightwire.storage.hub_hashes import HASH, Checked
+from weightwire.storage.names import WORK
+
+log = logging.getLogger(__name__)
 
 Tree = dict[str, dict[str, Any]]
 """By name: `size`, `blob_id`, and for a large file `lfs_sha256`, `lfs_size` and `xet_hash`."""
 
-_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _TREE_FORMAT = 1
+_MAX_EDITED_BYTES = 64 << 20  # People edit configs and tokenizers. A larger file is damaged.
 
 
 def blob_of(entry: dict[str, Any]) -> str:
     """Empty where it is unknown. The Hub stars out the hashes of a model that it refuses."""
     name = entry.get("lfs_sha256") or entry.get("blob_id")
-    return name if isinstance(name, str) and _HASH.fullmatch(name) else ""
+    return name if isinstance(name, str) and HASH.fullmatch(name) else ""
 
 
 def checked_tree(tree: object) -> Tree:
@@ -38,9 +45,24 @@ def checked_tree(tree: object) -> Tree:
     return tree
 
 
+def is_blob_of(folder: Path, path: Path) -> bool:
+    """Whether the folder is in a snapshot, and the path among its model's blobs or shared ones."""
+    models = [above.parent for above in folder.parents if above.name == "snapshots"]
+    stores = [s for m in models for s in (m / "blobs", m.parent / "blobs" / path.name[:2])]
+    return bool(HASH.fullmatch(path.name)) and path.parent in map(Path.resolve, stores)
+
+
 class HubCache:
-    def __init__(self, cache: str, repository: str) -> None:
+    def __init__(self, cache: str | Path, repository: str) -> None:
         self.root = Path(cache, "models--" + repository.replace("/", "--")).absolute()
+        self.checked = Checked(self.root / WORK / "checked.json")
+
+    def age_of(self, revision: str) -> float:
+        """Of what it says that a branch is, in seconds."""
+        try:
+            return time.time() - (self.root / "refs" / revision).stat().st_mtime
+        except (OSError, ValueError):
+            return math.inf
 
     def commit_of(self, revision: str) -> str:
         with contextlib.suppress(OSError, ValueError):
@@ -65,7 +87,7 @@ class HubCache:
 
     def copy_of(self, commit: str, name: str, file: File) -> Path | None:
         """`name` is from the model's top. Another commit may have brought the same blob."""
-        places = [self.root / "blobs" / file.tag] if _HASH.fullmatch(file.tag) else []
+        places = [self.root / "blobs" / file.tag] if HASH.fullmatch(file.tag) else []
         if all(part not in ("", "..") for part in name.split("/")):
             places.append(self.root / "snapshots" / commit / name)
         for path in places:
@@ -77,10 +99,21 @@ class HubCache:
     def place_for(self, commit: str, name: str, tag: str) -> tuple[str, str]:
         """Below the root: where a file goes, and where a link to it goes if there is one."""
         seen = f"snapshots/{commit}/{name}"
-        return (f"blobs/{tag}", seen) if _HASH.fullmatch(tag) else (seen, "")
+        return (f"blobs/{tag}", seen) if HASH.fullmatch(tag) else (seen, "")
 
-    def remember(self, revision: str, commit: str, tree: Tree | None) -> None:
-        if revision != commit and self.commit_of(revision) != commit:
+    def keep_edits(self, commit: str, name: str) -> None:
+        """Of a file that is not as the commit has it, and is about to be replaced."""
+        path, kept = self.root / "snapshots" / commit / name, self.root / WORK / "edited" / name
+        with contextlib.suppress(OSError):  # Where it cannot be kept, it cannot be replaced.
+            if path.is_file() and path.stat().st_size <= _MAX_EDITED_BYTES:
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, kept)
+                log.warning("Replacing %r, which was changed. It is kept as %r.", name, str(kept))
+
+    def remember(self, revision: str, commit: str, tree: Tree | None, *, is_sure: bool) -> None:
+        """A branch that the Hub did not confirm may be older than the one that is here."""
+        known = self.commit_of(revision)
+        if revision != commit and known != commit and (is_sure or not known):
             self._write(f"refs/{revision}", commit)
         if tree is not None and all(map(blob_of, tree.values())) and self.tree(commit) is None:
             saved = {"format_version": _TREE_FORMAT, "files": tree}

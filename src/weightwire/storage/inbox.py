@@ -8,9 +8,9 @@
 
 import contextlib
 import errno
-import logging
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -28,17 +28,17 @@ from weightwire.memory.digests import Digests
 from weightwire.memory.lanes import run_lanes
 from weightwire.memory.mapped import MappedFile
 from weightwire.storage import local
+from weightwire.storage.hub_hashes import mismatched
 from weightwire.storage.journal import Journal, key_of
+from weightwire.storage.leftovers import sweep
 from weightwire.storage.locks import FileLock
-from weightwire.storage.names import WORK
+from weightwire.storage.names import WORK, Choice
 from weightwire.telemetry import format_bytes
-
-log = logging.getLogger(__name__)
 
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_WEIGHT_ENDINGS = (".safetensors", ".safetensors.index.json")
 _SYNC_LANES = 8
+_ABANDONED_SECONDS = 7 * 86400
 _NO_BLOCKS, _NO_DIGESTS = np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.uint64)
 
 
@@ -50,6 +50,7 @@ class Spot(NamedTuple):
     link: str = ""  # Where a link to it goes.
     ready: Path | None = None  # A copy that is known to be right, and is used where it lies.
     stamp: str = ""  # What that copy must still have, if anything.
+    hash: str = ""  # The Hub's, which a new file must have.
 
 
 @dataclass
@@ -110,7 +111,7 @@ class Inbox:
             if not all(found):
                 if self._unwritable is not None:
                     raise self._unwritable
-                self._remove_parts_but({self._part(key).name for key in keys})
+                self._remove_stale_parts({self._part(name, key) for name, _, _, key, _ in files})
             with ExitStack() as on_failure:
                 self._items = [
                     item or self._begin(*file, on_failure)
@@ -136,6 +137,22 @@ class Inbox:
     def held(self) -> set[Path]:
         return self.replaced | {item.mapped.path for item in self._items if not item.is_new}
 
+    def read(self, name: str) -> bytes:
+        """A wanted file, once it has come."""
+        with self._explained():
+            return self._items[self._wanted.row_of[name]].mapped.path.read_bytes()
+
+    def require_hashes(self) -> None:
+        new = {item.mapped.path: item for item in self._items if item.is_new}
+        if wrong := mismatched([(path, item.spot.hash) for path, item in new.items()]):
+            for path in wrong:
+                path.unlink()
+            names = first_few(sorted(repr(new[path].name) for path in wrong))
+            raise Unavailable(
+                f"What came as {names} does not have the hash that the Hub lists: fetch again, and "
+                "if it recurs, suspect the mirror or the peer"
+            )
+
     def install(self) -> None:
         new = [item for item in self._items if item.is_new]
         with self._explained():
@@ -152,16 +169,15 @@ class Inbox:
             if new:
                 self._journal.keep_only(*self._hashes)
 
-    def warn_of_strays(self, catalog: Manifest) -> None:
-        """They are the user's, so they stay. But another loader may well prefer them."""
-        if any(name.endswith(_WEIGHT_ENDINGS) for name in catalog.names):
-            names = (name for name in os.listdir(self.root) if name.endswith(_WEIGHT_ENDINGS))
-            if strays := sorted(repr(name) for name in names if name not in catalog.row_of):
-                log.warning(
-                    "%r also has %s, which this version lacks: remove what is stale.",
-                    str(self.root),
-                    first_few(strays),
-                )
+    def sweep(self, model: str, catalog: Manifest, choice: Choice) -> None:
+        def remove(name: str) -> None:
+            path = PurePosixPath(name)
+            with self._folder(str(path.parent), create=False) as folder:
+                os.unlink(path.name, dir_fd=folder)
+
+        if self._unwritable is None:
+            with self._explained():
+                sweep(self.root, model, catalog, choice, remove)
 
     def _make_lock(self) -> FileLock | None:
         try:
@@ -194,7 +210,7 @@ class Inbox:
     def _begin(
         self, name: str, size: int, spot: Spot, key: int, count: int, on_failure: ExitStack
     ) -> _Item:
-        path, blocks, digests = self._part(key), _NO_BLOCKS, _NO_DIGESTS
+        path, blocks, digests = self._part(name, key), _NO_BLOCKS, _NO_DIGESTS
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             if os.fstat(fd).st_size == size:
@@ -251,12 +267,15 @@ class Inbox:
                 stack.callback(os.close, fd)
             yield fd
 
-    def _part(self, key: int) -> Path:
-        return self._work / f"{key:016x}.part"
+    def _part(self, name: str, key: int) -> Path:
+        return self._work / f"{key_of(name):016x}-{key:016x}.part"
 
-    def _remove_parts_but(self, kept: set[str]) -> None:
-        for path in self._work.glob("*.part"):
-            if path.name not in kept:
+    def _remove_stale_parts(self, ours: set[Path]) -> None:
+        """Those of other files may be wanted again, by the fetch that was interrupted."""
+        names = {path.name.partition("-")[0] for path in ours}
+        for path in set(self._work.glob("*.part")) - ours:
+            is_old = time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS
+            if is_old or path.name.partition("-")[0] in names:
                 path.unlink()
 
     def _progress(self) -> object:
@@ -277,6 +296,8 @@ class Inbox:
                     f"The files do not fit in {shown} ({error.strerror}, with {free} free): make "
                     "room, choose fewer with `include`, or fetch into another folder"
                 ) from None
+            if error.errno in (errno.EEXIST, errno.ENOTDIR):
+                raise InvalidInput(f"{shown} is a file, or lies below one: name a folder") from None
             raise InvalidInput(
                 f"{shown} cannot take the files ({error.strerror}): fetch into a folder that "
                 "this user can write to"

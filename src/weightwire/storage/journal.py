@@ -5,6 +5,7 @@ only a download. After an 8-byte mark with the format's version, each record is 
 64-bit numbers: a hash of the file's name, a hash of which file that was, the block, and its digest.
 """
 
+import contextlib
 import os
 import struct
 import threading
@@ -14,9 +15,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from weightwire.errors import InvalidInput
+from weightwire.errors import InvalidInput, NotFound, Unavailable
 from weightwire.layout.columns import Ints
 from weightwire.memory.digests import Digests
+from weightwire.storage import local
 
 FORMAT_VERSION = 1
 
@@ -60,6 +62,14 @@ class Journal:
         records = records[records[:, 2] < count]
         blocks, newest = np.unique(records[:, 2], return_index=True)
         return blocks.astype(np.int64), records[newest, 3]
+
+    def vouches_for(self, name: str, path: Path) -> bool:
+        """Whether that is a plain file, with just the bytes that were last fetched as `name`."""
+        with contextlib.suppress(Unavailable, NotFound):
+            with local.opened(path) as fd:
+                now = local.digest_file(fd, os.fstat(fd).st_size)
+            return not path.is_symlink() and np.array_equal(now, self.recall(name, None, 2**62)[1])
+        return False
 
     def add(self, records: _Records) -> None:
         """From any thread."""

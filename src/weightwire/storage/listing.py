@@ -1,5 +1,6 @@
 """Which of a folder's or repository's files make up its checkpoint, and which tensors of each."""
 
+import contextlib
 import json
 import logging
 import re
@@ -51,7 +52,12 @@ class Listing(NamedTuple):
 
 
 def choose_files(
-    where: str, present: Collection[str], read: Callable[[str], bytes], index: str | None = None
+    where: str,
+    present: Collection[str],
+    read: Callable[[str], bytes],
+    index: str | None = None,
+    *,
+    quiet: bool = False,
 ) -> Listing:
     """An index decides. Without one it is `model.safetensors`, or else every safetensors file."""
     # Dotfiles are what macOS and interrupted copies leave behind.
@@ -66,7 +72,7 @@ def choose_files(
         # transformers leaves the old index behind when it saves one file over several.
         if named or SINGLE not in top or any(file in present for file in files):
             _require(where, files, present, "its index names")
-            if not named:
+            if not (named or quiet):
                 _warn_of_rivals(where, files, top)
             return Listing(where, files, file_of, index)
     files = [SINGLE] if SINGLE in top else [name for name in top if name.endswith(".safetensors")]
@@ -85,6 +91,14 @@ def choose_files(
             expected = [f"{stem}-{n + 1:05}-of-{count}.safetensors" for n in range(int(count))]
             _require(where, expected, present, "its other files count on")
     return Listing(where, files, {})
+
+
+def require_indexed_files(
+    where: str, present: Collection[str], read: Callable[[str], bytes]
+) -> None:
+    """For a fetch, to which an index that makes no sense is just a file."""
+    with contextlib.suppress(InvalidInput):
+        choose_files(where, present, read, quiet=True)
 
 
 def _warn_of_rivals(where: str, files: list[str], top: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Files by name: which names are safe, which are chosen, and the catalog that lists them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -27,7 +28,7 @@ def is_bookkeeping(name: str) -> bool:
 
 def require_safe(names: Sequence[str], where: str) -> None:
     """Refuse names that could lead out of a folder, or that no folder can have."""
-    if unsafe := [repr(name[:200]) for name in names if not _is_safe(name)]:
+    if unsafe := [repr(name[:200]) for name in names if not is_safe(name)]:
         raise InvalidInput(
             f"{where} has files named {first_few(unsafe)}, which cannot lie inside a folder: "
             "rename them at the source, or leave them out with `exclude`"
@@ -40,7 +41,7 @@ def require_safe(names: Sequence[str], where: str) -> None:
         )
 
 
-def _is_safe(name: str) -> bool:
+def is_safe(name: str) -> bool:
     try:
         parts = name.encode().split(b"/")
     except UnicodeEncodeError:
@@ -80,7 +81,7 @@ class Choice(NamedTuple):
                 f"{where} is made of tensors, so it cannot fill a folder: pass tensors as `into`, "
                 f"or use fetch() for a checkpoint's files"
             )
-        rows = [row for name, row in sorted(catalog.row_of.items()) if self._takes(name)]
+        rows = [row for name, row in sorted(catalog.row_of.items()) if self.takes(name)]
         if not rows:
             present = first_few([repr(name) for name in catalog.names]) or "none"
             raise NotFound(
@@ -96,9 +97,15 @@ class Choice(NamedTuple):
         require_safe(wanted.names, where)
         return wanted
 
-    def _takes(self, name: str) -> bool:
+    def takes(self, name: str) -> bool:
         included, excluded = (any(fnmatchcase(name, p) for p in patterns) for patterns in self)
         return (included or not self.include) and not excluded
+
+    def may_take_from(self, folder: str) -> bool:
+        if any(fnmatchcase(each, p) for p in self.exclude for each in (folder, f"{folder}/")):
+            return False
+        stems = [re.split(r"[*?[]", pattern)[0] for pattern in self.include or ["*"]]
+        return any(stem.startswith(f"{folder}/") or folder.startswith(stem) for stem in stems)
 
 
 def _patterns(what: str, given: object) -> tuple[str, ...]:

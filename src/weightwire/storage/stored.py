@@ -6,8 +6,8 @@ for every row, is cut from a *cell*: a whole range, which is read once and kept 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -19,17 +19,13 @@ from weightwire.layout.slices import Selection
 from weightwire.memory.base import Extents, Placement
 from weightwire.memory.digests import Digests, digest_runs
 from weightwire.memory.host import array_at
-from weightwire.memory.regions import View
+from weightwire.memory.spans import cut_out, fits_scratch
 from weightwire.storage.base import File, Place, Stream
 from weightwire.storage.cells import MAX_CELL_BYTES, Cells
 from weightwire.storage.effort import Effort
 
-_SCRATCH_BYTES = 1 << 20
 _SMALL_BYTES = 256 << 10  # Tensors below this share cells, and any slice of one is sparse.
 _LOT_BYTES = 8 * MAX_CELL_BYTES
-
-_Bytes = Callable[[int, int], AbstractContextManager[int]]
-"""Gives the address of the bytes from one position to another."""
 
 
 class Stored:
@@ -56,12 +52,12 @@ class Stored:
     ) -> None:
         """Fill the runs `into`, part by part. With `keep_all`, every byte passes through cells."""
         regions, rows, starts, runs, shards = extents = self.placement.extents(selection)
-        cut = partial(_cut, self._in_scratch, _fits_scratch)
+        cut = partial(cut_out, self._in_scratch, fits_scratch)
         direct = regions.contiguous[rows]
         if self.remote:
             assert cells is not None
             fits = partial(self._fits_one_cell, cells.cell_bytes)
-            cut = partial(_cut, partial(self._in_cell, effort, cells), fits)
+            cut = partial(cut_out, partial(self._in_cell, effort, cells), fits)
             direct = ~(self.sparse(extents) | keep_all)
         files, positions = self.file[shards], runs[:, 0] - self._bases[self.file[shards]]
         joins = (runs[1:, 0] == runs[:-1].sum(axis=1)) & direct[1:] & direct[:-1]
@@ -147,21 +143,3 @@ class Stored:
             edges = self._edges[size] = np.union1d(self._cut_up(size, size), self._bases).tolist()
         after = bisect_right(edges, position)
         return edges[after - 1], edges[after]
-
-
-def _fits_scratch(start: int, end: int) -> bool:
-    return end - start <= _SCRATCH_BYTES
-
-
-def _cut(bytes_at: _Bytes, fits: Callable[[int, int], bool], view: View, into: np.ndarray) -> None:
-    """Get all that a slice spans, in halves until those fit, and cut the slice out."""
-    position, shape, word, strides = view
-    end = position + word + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    if fits(position, end):
-        with bytes_at(position, end) as address:
-            into[...] = array_at(address, shape, word, strides)
-        return
-    axis = next(axis for axis, size in enumerate(shape) if size > 1)
-    for low, high in pairwise((0, shape[axis] // 2, shape[axis])):
-        part = into[(slice(None),) * axis + (slice(low, high),)]
-        _cut(bytes_at, fits, View(position + low * strides[axis], part.shape, word, strides), part)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from weightwire.errors import Conflict
 from weightwire.memory.base import Memory
-from weightwire.memory.mapped import MappedFile
 from weightwire.transfer.offer import Offer
 
 _Release = Callable[[Sequence[Offer], float], None]
@@ -47,10 +46,7 @@ def release_offers_of_files(replaced: set[Path], same: set[Path], timeout: float
 
 
 def _files_of(offer: Offer) -> set[Path]:
-    owners = offer.memory.owners
-    return (
-        {owner.path for owner in owners} if isinstance(next(iter(owners), 0), MappedFile) else set()
-    )
+    return {owner.path for owner in offer.memory.owners} if offer.memory.is_mapped else set()
 
 
 def _release(offers: list[Offer], timeout: float) -> None:

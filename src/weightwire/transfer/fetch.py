@@ -1,13 +1,12 @@
 """Fetching: a pull of an origin's files, into a folder that suits where they come from."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 from weightwire import storage
-from weightwire.errors import Unavailable
+from weightwire.errors import InvalidInput, Unavailable
 from weightwire.fabric.place import network_id
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import checked_name, show
@@ -21,21 +20,19 @@ from weightwire.storage.origin import FilesOrigin
 from weightwire.telemetry import Operation
 from weightwire.transfer.folder import Folder, in_place
 from weightwire.transfer.holding import Holding
+from weightwire.transfer.job import Options
 from weightwire.transfer.node import Node
-from weightwire.transfer.pull import Options, pull
-
-log = logging.getLogger(__name__)
+from weightwire.transfer.pull import pull
 
 
 def pin_files(node: Node, uri: object, revision: object, timeout: float) -> FilesOrigin:
     reach = node.reach(timeout)
     origin = storage.pin(uri, revision, reach, FilesOrigin)
-    if isinstance(place := origin.place, HubPlace) and not place.is_whole:
-        with suppress(Unavailable):  # A peer with the commit knows better than part of it does.
-            name = Name(model=place.model, version=place.commit, variant=FILES)
-            if node.directory.find(name, network_id(), "", 0, None).version.holders:
-                place.leave_to_peers()
-                return FilesOrigin(place, reach.first_effort())
+    place = origin.place
+    # A peer with the commit knows better than part of it does.
+    if isinstance(place, HubPlace) and not place.is_whole and _is_held(node, origin, place.commit):
+        place.leave_to_peers()
+        return FilesOrigin(place, reach.first_effort())
     return origin
 
 
@@ -52,35 +49,81 @@ def fetch(
     """With `spares_hub_cache`, a Hub model goes into our own cache, unless it is there already."""
     name, place = checked_name(origin.model, origin.version, FILES), origin.place
     clock.facts |= {"model": name.model, "version": name.version}
-    files, catalog = (origin.files, origin.open().manifest) if origin.is_listed else ({}, None)
-    wanted = None if catalog is None else choice.of(catalog, show(name))
-    locate = partial(_plain_spot, origin.model, files)
+    files = origin.files if origin.is_listed else {}
+    wanted = [file for file in files.values() if choice.takes(file.name)]
+    with clock.during("digests"):
+        place.require_usable(wanted, choice)
+    catalog = origin.open().manifest if files else None
+    if catalog is not None:
+        choice.of(catalog, show(name))  # Its refusals come before any folder is made.
+    locate = partial(_plain_spot, origin, files)
     with ExitStack() as on_failure:
         if isinstance(place, FolderPlace) and (to is None or to.resolve() == place.folder):
             folder = Folder(place.folder, in_place(place))
         elif to is not None:
-            folder = Folder(to, Inbox(to, locate))
+            _require_apart(origin, to)
+            folder = Folder(to, Inbox(to, locate), sweeps=place.is_whole)
         elif isinstance(place, HubPlace) and (
-            not spares_hub_cache
-            or (wanted and not any(place.is_remote(files[each]) for each in wanted.names))
+            not spares_hub_cache or (wanted and not any(map(place.is_remote, wanted)))
         ):
-            snapshot = place.cache.root / "snapshots" / place.commit / place.prefix
-            folder = Folder(snapshot, Inbox(place.cache.root, partial(_hub_spot, place, files)))
-            folder.on_install = partial(_remember, place)
+            folder = _in_hub_cache(place, files, wanted)
         else:
             lease = (cache := Cache(node.settings)).enter(name.model, name.version)
             on_failure.callback(lease.close)
-            folder = Folder(lease.path, Inbox(lease.path, locate))
-            folder.make_room, folder.on_release = partial(cache.reserve, lease), lease.close
+            folder = Folder(lease.path, Inbox(lease.path, locate), on_release=lease.close)
+            try_origin = partial(_try_origin, node, origin, wanted, options.timeout)
+            folder.make_room = partial(cache.reserve, lease, before_evicting=try_origin)
+            if isinstance(place, HubPlace):
+                folder.on_install = partial(place.remember, in_hub_cache=False)
         folder.choice, folder.catalog = choice, catalog
         holding = pull(node, name, origin, folder, options, clock)
         on_failure.pop_all()
     return holding
 
 
-def _plain_spot(model: str, files: Mapping[str, File], name: str, size: int, content: str) -> Spot:
+def _is_held(node: Node, origin: FilesOrigin, version: str) -> bool:
+    with suppress(Unavailable):
+        name = Name(model=origin.model, version=version, variant=FILES)
+        return bool(node.directory.find(name, network_id(), "", 0, None).version.holders)
+    return False
+
+
+def _try_origin(node: Node, origin: FilesOrigin, wanted: list[File], timeout: float) -> None:
+    """A place may list what it then refuses, and nothing should be evicted for that."""
+    largest = max(wanted, key=lambda file: file.size, default=None)
+    if largest is not None and largest.size and not _is_held(node, origin, origin.version):
+        origin.place.read(largest, 0, 1, node.reach(timeout).first_effort())
+
+
+def _require_apart(origin: FilesOrigin, to: Path) -> None:
+    place = origin.place
+    if isinstance(place, FolderPlace) and not place.entry and place.folder in to.resolve().parents:
+        raise InvalidInput(f"{str(to)!r} is inside {place.model!r}: fetch it to somewhere else")
+
+
+def _in_hub_cache(place: HubPlace, files: Mapping[str, File], wanted: list[File]) -> Folder:
+    if place.address.path and not files:
+        raise Unavailable(
+            f"Only the Hub can say where in its cache {place.model!r} belongs, and it cannot be "
+            "asked: name a folder to fetch it to"
+        )
+    snapshots = place.cache.root / "snapshots"
+    with suppress(OSError):  # Its library takes a model without that for a damaged one.
+        snapshots.mkdir(parents=True, exist_ok=True)
+    for file in wanted:
+        if place.copy_of(file) is None:
+            place.cache.keep_edits(place.commit, place.prefix + file.name)
+    inbox = Inbox(place.cache.root, partial(_hub_spot, place, files))
+    remember = partial(place.remember, in_hub_cache=True, fetched=wanted)
+    return Folder(snapshots / place.commit / place.prefix, inbox, on_install=remember)
+
+
+def _plain_spot(
+    origin: FilesOrigin, files: Mapping[str, File], name: str, size: int, content: str
+) -> Spot:
     """A file that keeps its own tag is kept from one version to the next."""
-    return Spot(name, f"{model} {files[name].tag if name in files else content}")
+    tag = files[name].tag if name in files else content
+    return Spot(name, f"{origin.model} {tag}", hash=tag if origin.place.commit else "")
 
 
 def _hub_spot(
@@ -90,14 +133,4 @@ def _hub_spot(
     path, link = place.cache.place_for(place.commit, place.prefix + name, file.tag)
     ready = place.copy_of(file)
     is_blob = ready is None or ready == place.cache.root / path
-    return Spot(path, file.tag, link if is_blob else "", ready)
-
-
-def _remember(place: HubPlace) -> None:
-    try:
-        place.remember()
-    except OSError as error:  # A read-only cache is common, and still usable.
-        log.warning(
-            "The cache cannot note that %r of %r is %s (%s): give that as the revision offline.",
-            *(place.address.revision, place.model, place.commit, error.strerror),
-        )
+    return Spot(path, file.tag, link if is_blob else "", ready, hash=file.tag)

@@ -24,6 +24,7 @@ class Folder:
     inbox: Inbox
     choice: Choice = field(default_factory=Choice)
     catalog: Manifest | None = None  # Where it is known without any source.
+    sweeps: bool = False  # Whether what earlier versions have left there goes.
     make_room: Callable[[Mapping[str, int]], None] = lambda sizes: None
     on_install: Callable[[], None] = lambda: None
     on_release: Callable[[], None] = lambda: None
@@ -32,7 +33,7 @@ class Folder:
     def at(cls, path: object) -> "Folder":
         """For a version that says nothing of its files but their bytes."""
         root = storage.local_path(path, "a folder").absolute()
-        return cls(root, Inbox(root, lambda name, size, content: Spot(name, content)))
+        return cls(root, Inbox(root, lambda name, size, content: Spot(name, content)), sweeps=True)
 
 
 def paths_in(folder: Path, manifest: Manifest) -> dict[str, Path]:
@@ -55,6 +56,7 @@ def hold_folder(path: object) -> tuple[Path, Memory, Digests]:
     if not where.is_dir():
         raise InvalidInput(f"{str(where)!r} is not a folder: pass the one that has the files")
     origin = FilesOrigin(place := FolderPlace(where), Effort(0, 0))
+    place.require_usable(list(origin.files.values()), Choice())
     catalog = catalog_of_files((file.name, file.size) for file in origin.files.values())
     wanted = Choice().of(catalog, repr(str(where)))
     memory, _, digests = in_place(place).open(wanted, "", digest_all=True)

@@ -25,6 +25,10 @@ def require_torch() -> None:
 
 
 def inspect(tensors: object, *, writable: bool) -> Given:
+    if isinstance(tensors, str):
+        raise InvalidInput(
+            f"Expected an nn.Module, a mapping, or for a folder Path({tensors[:80]!r})"
+        )
     require_torch()
     from weightwire.memory.modules import is_module, named_tensors
     from weightwire.memory.tensors import flatten, memory_of_rows

@@ -20,6 +20,7 @@ from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import show
 from weightwire.settings import Settings
 from weightwire.storage import Reach
+from weightwire.storage.cache import Cache
 from weightwire.storage.cells import Cells
 from weightwire.transfer import claims
 from weightwire.transfer.connections import Connections
@@ -76,7 +77,7 @@ class Node:
 
     def reach(self, timeout: float) -> Reach:
         coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
-        return Reach(timeout, self.settings.stall_timeout, coordinator)
+        return Reach(timeout, self.settings.stall_timeout, coordinator, Cache(self.settings).root)
 
     def listen(self) -> tuple[HolderServer, Presence]:
         """Start serving. A client that only reads never does."""

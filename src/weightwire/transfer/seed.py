@@ -23,9 +23,9 @@ from weightwire.storage.origin import FilesOrigin, Origin
 from weightwire.storage.stored import Stored
 from weightwire.transfer.fetch import fetch
 from weightwire.transfer.holding import Holding
+from weightwire.transfer.job import Options
 from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
-from weightwire.transfer.pull import Options
 from weightwire.transfer.results import operation
 
 log = logging.getLogger(__name__)

@@ -18,6 +18,7 @@ from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
 from weightwire.memory.cutting import cut, digest_again
 from weightwire.memory.digests import KINDS, SUM64, Digests
+from weightwire.memory.mapped import CutShort
 from weightwire.memory.window import Window, open_window
 from weightwire.protocol import greeting, selections
 from weightwire.protocol.names import show
@@ -86,6 +87,8 @@ class Session:
                 raise ValueError("it is of a kind that this holder does not know")
         except NoFreeBuffer:
             self.channel.send(Reply(not_yet=self.offer.progress()))
+        except CutShort:
+            raise self._withdraw("a file was cut short") from None
         except ValueError as error:
             raise Refuse(Refusal.UNSUPPORTED, f"it cannot answer the request, as {error}") from None
 
@@ -114,7 +117,8 @@ class Session:
         reach = self.transport.reaches_devices and memory.placement.digest_kind == SUM64
         if isinstance(selection, Slices) or not memory.placement.regions.plain:
             self._require_allocated(selection)
-        with open_window(memory, selection, self.shop.pool, reach_devices=reach) as window:
+        pool, sliced = self.shop.pool, isinstance(selection, Slices)
+        with open_window(memory, selection, pool, reach_devices=reach, to_digest=sliced) as window:
             digests = self._gather(selection, window)
             lent = self.transport.one_sided and window.buffer is not None
             data = Data(
@@ -147,7 +151,9 @@ class Session:
             raise ValueError("it names an unknown kind of digest")
         if isinstance(selection, Slices) or kind != self.offer.memory.placement.digest_kind:
             self._require_allocated(selection)
-            with open_window(self.offer.memory, selection, self.shop.pool) as window:
+            with open_window(
+                self.offer.memory, selection, self.shop.pool, to_digest=True
+            ) as window:
                 window.gather()
                 digests = window.digests(kind)
             self._require_unchanged(selection)
@@ -177,7 +183,9 @@ class Session:
             else memory.manifest.blocks.row[selection]
         )
         if not memory.still_allocated(rows):
-            raise self._withdraw("a tensor's storage was freed, or a file cut short,")
+            raise self._withdraw(
+                "a file was cut short" if memory.is_mapped else "a tensor's storage was freed"
+            )
 
     def _require_unchanged(self, selection: Selection) -> None:
         blocks = np.r_[self._blocks_under(selection)]
