@@ -83,10 +83,10 @@ def test_a_helper_that_storage_refuses_is_passed_over(spawn, server, fleet, hub,
 
 def test_a_helper_that_waits_for_storage_keeps_its_pieces(fleet, hub, tmp_path):
     uri = hub.put(write_checkpoint(tmp_path / "repo", TENSORS))
-    workers, resumed = fleet(2, stall_timeout=2), threading.Event()
+    workers, resumed = fleet(2, stall_timeout=0.6, storage_connections=4), threading.Event()
     start_behind_a_head(workers, hub, "load", uri)
     eventually(lambda: hub.front.bytes_served() > NBYTES / 2)
-    hub.front.fault = lambda _: None if resumed.is_set() else (429, {"Retry-After": 2.5})
+    hub.front.fault = lambda _: None if resumed.is_set() else (429, {"Retry-After": 4})
     time.sleep(1)
     resumed.set()
     assert [report["fallbacks"] for report in results_of(workers)] == [[], []]
@@ -98,7 +98,10 @@ def test_ranks_of_any_layout_read_one_copy_between_them(fleet, hub, tmp_path, la
     shapes = {f"{n}.{'cols' if n % 2 else 'rows'}": (1024, 1024) for n in range(12)}
     shapes |= {f"small.{n}.{'cols' if n % 2 else 'rows'}": (64, 128) for n in range(100)}
     whole = {name: layouts.noise(shape, seed=n) for n, (name, shape) in enumerate(shapes.items())}
-    uri, workers = hub.put(write_checkpoint(tmp_path / "repo", whole, 2)), fleet(len(layout))
+    uri, workers = (
+        hub.put(write_checkpoint(tmp_path / "repo", whole, 2)),
+        fleet(len(layout), buffer_bytes="64MiB"),
+    )
     for worker, (rank, size) in zip(workers, layout, strict=True):
         worker.begin("prepare_rank", rank, size, shapes)
     results_of(workers)
@@ -106,6 +109,5 @@ def test_ranks_of_any_layout_read_one_copy_between_them(fleet, hub, tmp_path, la
     for report, (rank, size) in zip(call_all(workers, "load_rank", uri), layout, strict=True):
         expected = {n: t.chunk(size, int("cols" in n))[rank] for n, t in whole.items()}
         assert report["sha256"] == sha256_of(expected)
-    # Alone they would read 2.5 copies. Those that overlap do not wait for each other to start.
     copies = hub.front.bytes_served() / sum(tensor.nbytes for tensor in whole.values())
-    assert copies < (1.1 if len(layout) == 4 else 1.6)
+    assert copies < (1.1 if len(layout) == 4 else 1.3)  # Alone they would read 2.5.

@@ -37,7 +37,7 @@ def test_random_slices_equal_plain_indexing(tmp_path, seed, remote):
         save_file({n: whole[n] for n in names}, tmp_path / f"{name}.safetensors")
     place = FolderPlace(tmp_path)
     place.remote = remote
-    stored, cells = Origin(place, EFFORT).open(), Cells(BufferPool(1 << 20, 0))
+    stored, cells = Origin(place, EFFORT).open(), Cells(BufferPool(1 << 20, 0), 5)
 
     columns, expected = [], []
     for row in sorted(rng.choices(range(len(whole)), k=40)):
@@ -80,7 +80,7 @@ def test_a_cold_file_is_read_round_the_page_cache_and_a_warm_one_is_not(tmp_path
 
 
 def test_a_cell_is_loaded_once_for_all_and_again_after_a_failure():
-    cells, loads, together = Cells(BufferPool(4 << 20, 0)), [], threading.Barrier(8)
+    cells, loads, together = Cells(BufferPool(4 << 20, 0), 5), [], threading.Barrier(8)
 
     def load(address):
         loads.append(address)
@@ -90,7 +90,7 @@ def test_a_cell_is_loaded_once_for_all_and_again_after_a_failure():
     def use(_):
         together.wait(20)
         try:
-            with cells.holding("key", 100, load, EFFORT) as address:
+            with cells.holding("key", 0, 100, load, EFFORT) as address:
                 return address
         except Unavailable:
             return None
@@ -102,7 +102,7 @@ def test_a_cell_is_loaded_once_for_all_and_again_after_a_failure():
 
 def test_cells_and_portions_share_a_pools_bytes():
     pool, loads = BufferPool(4 << 20, 0), []
-    cells = Cells(pool)
+    cells = Cells(pool, 5)
 
     def portions():
         with ExitStack() as stack, pytest.raises(NoFreeBuffer):
@@ -113,9 +113,39 @@ def test_cells_and_portions_share_a_pools_bytes():
         return len(taken)
 
     taken = set()
-    with cells.in_use(), cells.holding("pinned", 1 << 20, loads.append, EFFORT):
+    with cells.in_use(), cells.holding("pinned", 0, 1 << 20, loads.append, EFFORT):
         for key in ("a", "b", "b", "a", "pinned"):
-            with cells.holding(key, 1 << 20, loads.append, EFFORT):
+            with cells.holding(key, 0, 1 << 20, loads.append, EFFORT):
                 pass
         assert (len(loads), portions()) == (4, 8)
     assert portions() == 16
+
+
+def test_a_head_waits_for_one_that_follows_it_and_for_no_other():
+    size, loads = 128 << 10, []
+    cells = Cells(BufferPool(4 << 20, 0), 60)
+
+    def take(head, numbers):
+        """Returns how many it got before it had to wait."""
+        for count, number in enumerate(numbers):
+            span = number * size, (number + 1) * size
+            with cells.turn(head, *span) as is_due:
+                if not is_due:
+                    return count
+                with cells.holding("files", *span, lambda _, n=number: loads.append(n), EFFORT):
+                    pass
+        return len(numbers)
+
+    with cells.in_use(), cells.joined_by("a", "files") as leader:
+        with cells.joined_by("b", "files") as follower:
+            take(follower, [0])
+            done = 0
+            while done < 100:
+                lead = take(leader, range(done, 100))
+                assert 0 < lead < 16
+                assert take(follower, range(done, done + lead)) == lead
+                done += lead
+            assert loads == list(range(100))
+        with cells.joined_by("late", "files") as late, cells.joined_by("far", "files") as far:
+            take(late, [0]), take(far, [900])
+            assert take(leader, range(100, 140)) == take(far, range(901, 941)) == 40

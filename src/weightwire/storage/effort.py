@@ -43,6 +43,7 @@ class Effort:
     def __init__(self, patience: float, silence: float, unanswered: float | None = None) -> None:
         self.patience, self.silence = patience, min(silence, max(patience, 1.0))
         self.unanswered = patience if unanswered is None else min(unanswered, patience)
+        self.obeys_for = 0.0  # A pause that the server asks for is kept this long, if that is more.
         self.direct: DirectReads | None = None  # For local files that are read only once.
         self._cancelled = threading.Event()
         self._interrupts: set[Callable[[], None]] = set()
@@ -66,6 +67,12 @@ class Effort:
         if self._cancelled.wait(seconds):
             raise Unavailable("The read was given up")
 
+    def wait_for(self, event: threading.Event) -> None:
+        """For work on another thread, which is left behind if this is cancelled."""
+        with self.interrupted_by(event.set):
+            event.wait()
+        self.pause(0)
+
     def keep_trying(self, what: str, attempt: Callable[[float], _T]) -> _T:
         """Repeat what raises `Transient`, with backoff. It is told how much silence to bear."""
         began, count = time.monotonic(), 0
@@ -76,6 +83,8 @@ class Effort:
                 longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(count, 8), _LONGEST_PAUSE_SECONDS)
                 waited, count = time.monotonic() - began, count + 1
                 left = (self.patience if failure.answered else self.unanswered) - waited
+                if failure.retry_after:
+                    left = max(left, self.obeys_for - waited)
                 if left <= failure.retry_after:
                     raise Unavailable(
                         f"{what} cannot be read, as {failure} "
@@ -102,6 +111,7 @@ def resuming(
         nonlocal position, room, receive
         try:
             receive = receive or request(reply, position, silence)
+            began = time.monotonic()
             if not (count := receive(room)):
                 raise Transient("its reply was cut short")
         except Transient:
@@ -109,6 +119,9 @@ def resuming(
             reply.close()
             raise
         position, room = position + count, room[count:]
+        if time.monotonic() - began >= silence:  # It trickles. Another connection may not.
+            receive = None
+            reply.close()
 
     def stream(runs: Ints) -> None:
         nonlocal room

@@ -7,8 +7,10 @@ and their errors differ with its version.
 import json
 import re
 import threading
+import time
 from collections import defaultdict
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
@@ -22,6 +24,7 @@ from weightwire.storage.web import Reply, Web, asking_for, without_secrets
 
 _MAX_REPLY_BYTES = 64 << 20
 _MAX_PAGES = 1000
+_CHECK_SECONDS = 0.1
 _NEXT_PAGE = re.compile(r'<([^>]+)>\s*;\s*rel="?next"?')
 
 
@@ -88,7 +91,7 @@ class HubApi:
                 headers = self._headers_for(address) | asking_for(position, end)
                 return self.web.ask(stack, address, headers, effort, silence)
 
-            with self._locating[url]:
+            with _in_turn(self._locating[url], effort, silence):
                 if is_first := url not in self._locations:
                     reply = ask(url)
                     if reply.status in (200, 206):
@@ -167,6 +170,19 @@ class HubApi:
     def _file_url(self, revision: str, name: str) -> str:
         path = f"{quote(revision, safe='')}/{quote(name, errors='replace')}"
         return f"{self.endpoint}/{self._repository}/resolve/{path}"
+
+
+@contextmanager
+def _in_turn(lock: threading.Lock, effort: Effort, seconds: float) -> Iterator[None]:
+    deadline = time.monotonic() + seconds
+    while not lock.acquire(timeout=_CHECK_SECONDS):
+        effort.pause(0)
+        if time.monotonic() > deadline:
+            raise Transient("the Hub has not said where it is")
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _tree_entry(listed: dict[str, Any]) -> dict[str, Any]:

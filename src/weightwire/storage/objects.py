@@ -20,6 +20,7 @@ from weightwire.errors import InvalidInput, NotFound, Unauthorized, Unavailable,
 from weightwire.storage.base import File, Place, Stream
 from weightwire.storage.clouds import Amazon, Azure, Cloud, Google, Store
 from weightwire.storage.effort import Effort, Receive, Transient, changed, resuming
+from weightwire.storage.proxies import proxy_refusal
 from weightwire.storage.web import Web, asking_for
 
 if TYPE_CHECKING:
@@ -291,9 +292,7 @@ class ObjectPlace(Place):
 
         over = threading.Event()
         call.add_done_callback(lambda _: over.set())
-        with effort.interrupted_by(over.set):
-            over.wait()
-        effort.pause(0)
+        effort.wait_for(over)
         try:
             return call.result()
         except (BaseError, OSError, ValueError) as error:
@@ -304,6 +303,8 @@ class ObjectPlace(Place):
         cloud = self._cloud
         found = re.search(r"non-2xx status code: (\d{3})", text)
         status = int(found[1]) if found else 0
+        if status == 407 or "proxy authorization required" in text.lower():
+            return proxy_refusal()
         if status in (408, 429) or (status >= 500 and status != 501):
             return Transient(f"the server answers {status}")
         if re.match(r"Generic \w+ error: .{0,20}(token|'az |Azure CLI)", text):

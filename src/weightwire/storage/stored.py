@@ -15,7 +15,7 @@ import numpy as np
 
 from weightwire.layout.columns import Bools, Ints, ints, spread
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.slices import Selection
+from weightwire.layout.slices import Selection, Slices
 from weightwire.memory.base import Extents, Placement
 from weightwire.memory.digests import Digests, digest_runs
 from weightwire.memory.host import array_at
@@ -89,6 +89,16 @@ class Stored:
         self.read(selection, runs, [slice(0, len(runs))], effort, cells)
         return digest_runs(kind, runs)
 
+    def span(self, selection: Selection) -> tuple[int, int]:
+        """The positions between which it lies."""
+        blocks, address = self.manifest.blocks, self.placement.regions.address
+        if isinstance(selection, Slices):
+            rows, (start, end) = selection.row, selection.span(self.manifest)
+        else:
+            rows, start = blocks.row[selection], blocks.start[selection]
+            end = start + blocks.length[selection]
+        return int((address[rows] + start).min()), int((address[rows] + end).max())
+
     def sparse(self, extents: Extents) -> Bools:
         whole, regions = self.manifest.own_bytes[extents.shard], extents.regions
         is_part = regions.nbytes[extents.row] < whole
@@ -131,7 +141,7 @@ class Stored:
     def _in_cell(self, effort: Effort, cells: Cells, start: int, end: int) -> Iterator[int]:
         low, high = self._cell_at(cells.cell_bytes, start)
         load = partial(self._fetch, effort, low, high)
-        with cells.holding((self, low), high - low, load, effort) as cell:
+        with cells.holding(self, low, high, load, effort) as cell:
             yield cell + start - low
 
     def _fits_one_cell(self, size: int, start: int, end: int) -> bool:

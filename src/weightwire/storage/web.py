@@ -5,7 +5,6 @@ cannot be interrupted from another thread. No error quotes an address beyond its
 be a signature.
 """
 
-import base64
 import contextlib
 import http.client
 import os
@@ -13,18 +12,19 @@ import re
 import socket
 import ssl
 import struct
+import threading
 import time
-import urllib.request
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
-from urllib.parse import SplitResult, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, urljoin, urlsplit
 
 from weightwire.errors import InvalidInput, Unavailable
 from weightwire.storage.base import File
 from weightwire.storage.effort import Effort, Receive, Transient, changed
+from weightwire.storage.proxies import proxy_for, proxy_headers, proxy_refusal
 
 _MAX_REDIRECTS = 8
 _MAX_ERROR_BYTES = 64 << 10
@@ -122,6 +122,8 @@ class Web:
         began, first = time.monotonic(), _parts(url)
         for _ in range(_MAX_REDIRECTS):
             reply = Reply(url, *self._send(stack, method, _parts(url), headers, effort, silence))
+            if reply.status == 407:
+                raise proxy_refusal()
             if reply.status in _PASSING:
                 pause = _retry_after(reply)
                 self._resume_at = max(self._resume_at, time.monotonic() + pause)
@@ -152,20 +154,22 @@ class Web:
         effort: Effort,
         silence: float,
     ) -> tuple[http.client.HTTPResponse, socket.socket]:
-        proxy, idle = _proxy_for(url), self._idle[url.scheme, url.netloc]
+        proxy, idle = proxy_for(url), self._idle[url.scheme, url.netloc]
         target = url._replace(scheme="", netloc="", fragment="").geturl() or "/"
         if proxy is not None and url.scheme == "http":
-            target, headers = url.geturl(), {**headers, **_proxy_headers(proxy)}
+            target, headers = url.geturl(), {**headers, **proxy_headers(proxy)}
         while True:
             try:
                 connection, was_idle = idle.pop(), True
             except IndexError:
                 connection, was_idle = _connection(url, proxy, silence), False
+            is_connected = False
             with ExitStack() as attempt:
                 attempt.callback(connection.close)
                 try:
                     if not was_idle:
-                        connection.connect()
+                        _connect(connection, effort)
+                    is_connected = True
                     (sock := connection.sock).settimeout(silence)
                     with ExitStack() as exchange:
                         cut = partial(_cut, sock)
@@ -182,11 +186,14 @@ class Web:
                         "name its authority in SSL_CERT_FILE"
                     ) from None
                 except _FAULTS as error:
+                    if "Tunnel connection failed: 407" in str(error):
+                        raise proxy_refusal() from None
                     # A server may close an idle connection at any time, and that is no failure.
                     if not was_idle or isinstance(error, TimeoutError):
                         whom = (proxy or url).netloc.rpartition("@")[2]
                         message = f"{whom} does not answer ({_cause(error)})"
-                        raise Transient(message, answered=False) from None
+                        is_slow = is_connected and isinstance(error, TimeoutError)
+                        raise Transient(message, answered=is_slow) from None
 
 
 def without_secrets(headers: Mapping[str, str]) -> dict[str, str]:
@@ -201,6 +208,27 @@ def _parts(url: str) -> SplitResult:
             return parts
     shown = url.partition("?")[0].rpartition("@")[2][:80]
     raise InvalidInput(f"{shown!r} is not an http:// or https:// address: correct the endpoint")
+
+
+def _connect(connection: http.client.HTTPConnection, effort: Effort) -> None:
+    """On another thread, for neither a name's lookup nor a handshake can be interrupted."""
+    over, failures = threading.Event(), []
+
+    def run() -> None:
+        try:
+            connection.connect()
+        except (*_FAULTS, UnicodeError) as error:
+            failures.append(error if isinstance(error, _FAULTS) else OSError("its name is invalid"))
+        finally:
+            if over.is_set():  # Nobody is waiting any more.
+                connection.close()
+            over.set()
+
+    effort.pause(0)
+    threading.Thread(target=run, name="weightwire-connect", daemon=True).start()
+    effort.wait_for(over)
+    if failures:
+        raise failures.pop()
 
 
 def _put_back(
@@ -244,25 +272,8 @@ def _connection(
         return http.client.HTTPConnection(host, port, timeout=silence)
     connection = http.client.HTTPSConnection(host, port, timeout=silence, context=_tls())
     if proxy is not None:
-        connection.set_tunnel(str(url.hostname), url.port or 443, _proxy_headers(proxy))
+        connection.set_tunnel(str(url.hostname), url.port or 443, proxy_headers(proxy))
     return connection
-
-
-def _proxy_for(url: SplitResult) -> SplitResult | None:
-    proxy = _proxies().get(url.scheme)
-    if not proxy or urllib.request.proxy_bypass(url.netloc):
-        return None
-    return _parts(proxy if "://" in proxy else f"http://{proxy}")
-
-
-_proxies = cache(urllib.request.getproxies)
-
-
-def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
-    if proxy.username is None:
-        return {}
-    secret = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
-    return {"Proxy-Authorization": f"Basic {base64.b64encode(secret).decode()}"}
 
 
 @cache

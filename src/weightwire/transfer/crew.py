@@ -42,8 +42,7 @@ from weightwire.transfer.source import Share, Source, Stuck
 from weightwire.transfer.stored import StorageSource
 from weightwire.transport.channel import LinkError
 
-# With these, all that an owner has in flight is half of what it keeps.
-_HELPER_LANES, _OWNED_PIECE_BYTES = 8, 4 << 20
+_HELPER_LANES = 8  # With a cell in each, an owner has in flight half of what it keeps.
 _LEAST_LANES = 2
 # A rank that cuts slices waits this long for the others, or they would all read those ranges.
 _LEAST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 10.0
@@ -227,7 +226,7 @@ class Crew:
             takes, limit = ~owned & (source in deal.spare), storage.max_piece_bytes
             if source in deal.owners and not deal.waiting:
                 takes |= owned & (owner == deal.owners.index(source))
-                limit = _OWNED_PIECE_BYTES
+                limit = self._node.cells.cell_bytes
             shares[source] = Share(parcels.numbers[takes], parcels.spans[takes], limit)
         return shares
 

@@ -55,7 +55,7 @@ class Node:
         # Two halves, so that clients that read from each other cannot starve each other.
         self.pool = BufferPool(settings.buffer_bytes // 2, settings.timeout)
         self.serving_pool = BufferPool(settings.buffer_bytes // 2, WAIT_SECONDS)
-        self.cells = Cells(self.serving_pool)
+        self.cells = Cells(self.serving_pool, settings.stall_timeout)
         self.outlets: dict[str, Outlet] = {}
         self.connections = Connections()
         self.staging = Staging(settings.staging_device)

@@ -7,7 +7,7 @@ have the same layout. Each read starts a chain of digests, as any first read of 
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -21,7 +21,7 @@ from weightwire.memory.digests import XXH3, digest_runs
 from weightwire.memory.window import Window
 from weightwire.protocol import greeting, selections
 from weightwire.protocol.peer_pb2 import Data, Open, Opened, Progress, Refusal, Reply, Request
-from weightwire.storage.cells import MAX_CELL_BYTES, Cells
+from weightwire.storage.cells import MAX_CELL_BYTES, Cells, Head
 from weightwire.storage.effort import Effort
 from weightwire.storage.stored import Stored
 from weightwire.transfer.relay import Relay
@@ -37,6 +37,7 @@ SPARE, OWNED = "/origin", "/ranges"
 """Either follows a reader's id, to name its outlet. A head opens one for each kind of work."""
 
 _PATIENCE_STALLS = 2  # After that the other reader would do better to try for itself.
+_REFUSED_STALLS = 6  # An origin that answers with errors probably does so to everybody.
 _SIGNS_PER_STALL = 5
 _BUSY = Reply(not_yet=Progress(receiving=True))
 _T = TypeVar("_T")
@@ -67,10 +68,12 @@ class Outlet:
                 self._pinned.rest()
 
     def serve(self, channel: Channel, request: Open, shop: Shop, proof: bytes) -> None:
-        with self._admitting(request), self._cells.in_use():
+        with self._admitting(request), self._cells.in_use(), ExitStack() as stack:
             stall = shop.settings.stall_timeout
             errand = _Errand(channel, shop, shop.transports[request.transport], self._cells)
             stored = errand.wait_for(lambda: self._pinned.origin().open(), _PATIENCE_STALLS * stall)
+            if request.holder_id.endswith(OWNED):
+                errand.head = stack.enter_context(self._cells.joined_by(request.pull_id, stored))
             opened = Opened(
                 proof=proof,
                 manifest_digest=stored.manifest.digest,
@@ -103,6 +106,7 @@ class _Errand:
     def __init__(self, channel: Channel, shop: Shop, transport: Transport, cells: Cells) -> None:
         self._channel, self._shop, self._transport, self._cells = channel, shop, transport, cells
         self.portion_bytes = min(MAX_CELL_BYTES, shop.pool.slot_bytes)
+        self.head: Head | None = None
 
     def answer(self, request: Request, stored: Stored) -> None:
         try:
@@ -110,7 +114,12 @@ class _Errand:
                 self._channel.send(Reply(manifest=stored.manifest.encoded))
             elif request.HasField("read"):
                 selection = selections.decode(request.read, stored.manifest)
-                self._read(stored, selection, request.wanted_by_others)
+                turn = self.head and self._cells.turn(self.head, *stored.span(selection))
+                with turn or nullcontext(True) as is_due:  # Before it takes a buffer from another.
+                    if is_due:
+                        self._read(stored, selection, request.wanted_by_others)
+                    else:
+                        self._channel.send(_BUSY)
             elif request.HasField("verify"):
                 self._channel.send(Reply(intact=True))  # It keeps nothing that could have changed.
             else:
@@ -157,7 +166,9 @@ class _Errand:
 
     def _read(self, stored: Stored, selection: Selection, keep_all: bool) -> None:
         settings, extents = self._shop.settings, stored.placement.extents(selection)
-        effort = Effort(_PATIENCE_STALLS * settings.stall_timeout, settings.stall_timeout)
+        stall = settings.stall_timeout
+        effort = Effort(_REFUSED_STALLS * stall, stall, _PATIENCE_STALLS * stall)
+        effort.obeys_for = settings.timeout
         with self._shop.pool.borrow(False, self.portion_bytes) as buffer:
             everything = np.arange(len(extents.runs), dtype=np.int64)
             window = Window(Memory(stored.placement, []), extents, everything, buffer, 0)

@@ -108,7 +108,9 @@ class Sources:
         """Once `roster.me` says what is wanted. `excluded` serve the destination itself."""
         self._digest_kind, self._dialer.on_device = digest_kind, digest_kind == SUM64
         self._feeds.excluded, me, record = excluded, self.roster.me, self.record
-        if me.transports and is_in_storage(record) and storage.is_remote(record.name.model):
+        # An owner's ranges are read at its pace, so one that is throttled would hold up the rest.
+        can_help = me.transports and not self._node.settings.max_upload_rate
+        if can_help and is_in_storage(record) and storage.is_remote(record.name.model):
             me.reading.reads_for_others, node = True, self._node
             self._outlet = Outlet(
                 node.outlets, self.relay, record.content, self._pinned, node.cells

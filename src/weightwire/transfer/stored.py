@@ -17,6 +17,7 @@ from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import storage_content
 from weightwire.protocol.peer_pb2 import Progress
+from weightwire.storage.cells import Head
 from weightwire.storage.direct import DirectReads
 from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
 from weightwire.storage.origin import Origin
@@ -60,17 +61,19 @@ class StorageSource:
         self._effort.direct = DirectReads(node.serving_pool)
         self._cells, self._in_use = node.cells, ExitStack()
         self._in_use.enter_context(self._cells.in_use())
+        self._head: Head | None = None
 
     def twin(self, source_id: str) -> "StorageSource":
-        """The same storage, with lanes and a queue of its own."""
+        """The same storage, with a queue of its own, which keeps in step with other heads."""
         twin = StorageSource(*self._arguments)
         twin.id = source_id
+        twin._head = twin._in_use.enter_context(self._cells.joined_by(twin, self.stored))
         return twin
 
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         writing()
         landing, keep = Landing(window, self.digest_kind), self.wanted_by_others
-        with self._as_link():
+        with self._as_link(), self._in_turn(selection):
             self.stored.read(
                 selection, window.runs, landing, self._effort, self._cells, keep_all=keep
             )
@@ -89,6 +92,16 @@ class StorageSource:
 
     def close(self) -> None:
         self._in_use.close()
+
+    @contextmanager
+    def _in_turn(self, selection: Selection) -> Iterator[None]:
+        while self._head is not None:
+            with self._cells.turn(self._head, *self.stored.span(selection)) as is_due:
+                if is_due:
+                    yield
+                    return
+            self._effort.pause(0)
+        yield
 
     @contextmanager
     def _as_link(self) -> Iterator[None]:
