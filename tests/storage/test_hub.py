@@ -12,7 +12,7 @@ from tests.support import layouts
 from tests.support.files import read_files, some_bytes, write_checkpoint, write_files
 from tests.support.hub import TOKEN, use_in_this_process
 from tests.support.layouts import assert_same_bytes
-from tests.support.waiting import after_first_piece, free_port
+from tests.support.waiting import after_first_piece, eventually, free_port
 
 TENSORS = layouts.plain(count=4)
 OTHERS = {"config.json": b"{}", "sub/tokenizer.model": some_bytes(5000)}
@@ -245,6 +245,21 @@ def test_the_token_opens_a_model_and_goes_only_to_the_hub(replica, hub, repo, mo
     assert_same_bytes(client.load(model).tensors, TENSORS)
     assert (client.fetch(model).path / "sub/tokenizer.model").is_symlink()
     assert not hub.front.saw_a_token
+
+
+def test_a_head_leaves_a_slow_origin_for_a_peer_that_has_finished(replica, hub, tmp_path):
+    tensors = layouts.plain(count=24)
+    hub.push(write_checkpoint(tmp_path / "repo", tensors))
+    replica("full").fetch("org/model", serve=False)
+    hub.front.reset()
+    hub.front.rate = 2e6
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(replica(storage_connections=2).load, "org/model")
+        eventually(lambda: hub.front.bytes_served() > 100_000)
+        replica("full", max_upload_rate="1GB").load("org/model", layouts.blank_like(tensors))
+    assert_same_bytes(slow.result().tensors, tensors)
+    assert "local" in transports(slow.result())
+    assert hub.front.bytes_served() < 24e6
 
 
 def test_a_files_address_is_asked_for_once_until_it_expires(replica, hub, tmp_path):

@@ -129,7 +129,7 @@ def test_a_head_waits_for_one_that_follows_it_and_for_no_other():
         """Returns how many it got before it had to wait."""
         for count, number in enumerate(numbers):
             span = number * size, (number + 1) * size
-            with cells.turn(head, *span) as is_due:
+            with cells.turn(head, *span, overlaps=False) as is_due:
                 if not is_due:
                     return count
                 with cells.holding("files", *span, lambda _, n=number: loads.append(n), EFFORT):

@@ -1,8 +1,8 @@
 """Whole ranges of remote files, kept for a while so that several slices are cut from one read.
 
 There is room for only a few, so the heads that share them must keep in step. One that is about to
-push out what another has yet to take waits for it: while that one keeps moving, and for no more
-than half of its own time.
+push out what a *companion* has yet to take waits for it: while that one keeps moving, and for
+little more than half of their time together. Heads become companions by taking the same cell.
 """
 
 import threading
@@ -23,8 +23,17 @@ MAX_CELL_BYTES = 4 << 20
 _MIN_CELL_BYTES = 64 << 10
 _CELLS_WANTED = 16
 _CHECK_SECONDS = 0.1
-_LEAD = 0.6  # Of the room. The rest is for requests that are already under way.
+_LEAD = 0.35  # Of the room. All of a head's waiting requests may be let in at once, on top of it.
 _FIRST_REQUEST_SECONDS = 1.0
+_NEAR_BYTES = 1 << 30  # One that has just come can make up this much, if the others wait.
+
+
+@dataclass
+class _Company:
+    since: float
+    waited: float = 0.0
+    waited_until: float = 0.0
+    is_over: bool = False
 
 
 @dataclass(eq=False)
@@ -37,8 +46,7 @@ class Head:
     tenants: int = 0
     asking: list[int] = field(default_factory=list)  # Where each request under way starts.
     front: int | None = None  # It needs nothing before this.
-    waited: float = 0.0
-    waited_until: float = 0.0
+    companions: dict["Head", _Company] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -58,6 +66,8 @@ class Cells:
         self._pool, self._quota = pool, pool.slots * pool.slot_bytes // 2
         share = 1 << (max(self._quota // _CELLS_WANTED, _MIN_CELL_BYTES).bit_length() - 1)
         self.cell_bytes = min(share, MAX_CELL_BYTES)
+        self.bytes_in_flight = self._quota // 2
+        """What one head's requests may span at once."""
         self._patience = patience
         self._changed = threading.Condition()
         self._cells: OrderedDict[Hashable, _Cell] = OrderedDict()  # The least lately used first.
@@ -95,12 +105,18 @@ class Cells:
                     self._changed.notify_all()
 
     @contextmanager
-    def turn(self, head: Head, start: int, end: int) -> Iterator[bool]:
-        """Around a request. Gives false after a short wait, if the head must wait longer still."""
+    def turn(self, head: Head, start: int, end: int, *, overlaps: bool) -> Iterator[bool]:
+        """Around a request. Gives false after a short wait, if the head must wait longer still.
+
+        Where the heads' layouts are known to overlap, those that are near are companions at once.
+        """
         with self._changed:
             head.asking.append(start)
             self._advance(head)
-            is_due = self._changed.wait_for(lambda: not self._is_ahead(head, start), _CHECK_SECONDS)
+            for other in self._heads.values() if overlaps else ():
+                if other.front is not None and abs(other.front - start) < _NEAR_BYTES:
+                    _introduce(head, other)
+            is_due = self._changed.wait_for(lambda: not self._is_ahead(head, end), _CHECK_SECONDS)
         try:
             yield is_due
         finally:
@@ -110,6 +126,8 @@ class Cells:
                     for cell in self._cells_of(head):
                         if cell.start < end and start < cell.end:
                             cell.takers.add(head)
+                            for other in cell.takers:
+                                _introduce(head, other)
                     self._advance(head)
 
     @contextmanager
@@ -142,33 +160,35 @@ class Cells:
             head.front, head.moved_at = front, time.monotonic()
             self._changed.notify_all()
 
-    def _is_ahead(self, head: Head, start: int) -> bool:
-        if any(cell.start <= start < cell.end for cell in self._cells_of(head)):
-            return False
-        behind = (h for h in self._heads.values() if (h.front or 0) < (head.front or 0))
-        owed = (cells for other in behind if (cells := self._owed_to(other)))
-        room = _LEAD * self._quota
-        if not any(
-            any(head in cell.takers for cell in cells)
-            and sum(cell.end - cell.start for cell in cells) > room
-            for cells in owed
-        ):
-            return False
+    def _is_ahead(self, head: Head, end: int) -> bool:
+        if any(cell.start < end <= cell.end for cell in self._cells_of(head)):
+            return False  # Another has been here, so it pushes nothing out.
         now = time.monotonic()
-        head.waited += min(now - head.waited_until, _CHECK_SECONDS)
-        head.waited_until = now
-        return head.waited < self._patience + (now - head.joined_at) / 2
+        for other in self._heads.values():
+            company = head.companions.get(other)
+            is_new = other.front is None and other.files == head.files
+            if is_new or (company and not company.is_over and _is_before(other, head)):
+                owed = sum(cell.end - cell.start for cell in self._owed_to(other))
+                if owed > _LEAD * self._quota and (company is None or self._bears(company, now)):
+                    return True
+        return False
+
+    def _bears(self, company: _Company, now: float) -> bool:
+        company.waited += min(now - company.waited_until, _CHECK_SECONDS)
+        company.waited_until = now
+        company.is_over = company.waited > self._patience + (now - company.since) / 2
+        return not company.is_over
 
     def _owed_to(self, head: Head) -> list[_Cell]:
-        """What those whom it follows have read beyond it. Nothing, once it has lost their trail."""
+        """What it and its companions have read beyond its front, or are reading."""
         cells, front, idle = self._cells_of(head), head.front, time.monotonic() - head.moved_at
-        if front is None:
-            return cells if idle < _FIRST_REQUEST_SECONDS else []
-        here = next((cell for cell in cells if cell.start <= front < cell.end), None)
-        if here is None or idle >= self._patience:
-            return []
-        ahead = (cell for cell in cells if cell.end > front)
-        return [cell for cell in ahead if not cell.takers or cell.takers & here.takers]
+        if front is None or idle >= self._patience:
+            return cells if idle < _FIRST_REQUEST_SECONDS and front is None else []
+        theirs = {
+            head,
+            *(other for other, company in head.companions.items() if not company.is_over),
+        }
+        return [c for c in cells if c.end > front and (not c.takers or c.takers & theirs)]
 
     def _cells_of(self, head: Head) -> list[_Cell]:
         return [cell for cell in self._cells.values() if cell.files == head.files]
@@ -194,3 +214,12 @@ class Cells:
     def _remove(self, cell: _Cell) -> None:
         del self._cells[cell.files, cell.start]
         self._nbytes -= cell.end - cell.start
+
+
+def _introduce(head: Head, other: Head) -> None:
+    if other is not head and other.files == head.files and other not in head.companions:
+        head.companions[other] = other.companions[head] = _Company(time.monotonic())
+
+
+def _is_before(head: Head, other: Head) -> bool:
+    return (head.front or 0) < (other.front or 0)

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ from weightwire.transfer.source import Share, Source, Stuck
 from weightwire.transfer.stored import StorageSource
 from weightwire.transport.channel import LinkError
 
-_HELPER_LANES = 8  # With a cell in each, an owner has in flight half of what it keeps.
+_HELPER_LANES = 8
 _LEAST_LANES = 2
 # A rank that cuts slices waits this long for the others, or they would all read those ranges.
 _LEAST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 10.0
@@ -74,6 +75,10 @@ class _Parcels:
     sparse: Bools
     lots: Ints
     spans: Ints
+
+    @cached_property
+    def widest(self) -> int:
+        return int(self.spans.max(initial=0))
 
 
 class _Deal(NamedTuple):
@@ -134,7 +139,7 @@ class Crew:
         if deal != self._deal:
             self._deal, self._shares = deal, self._share_out(storage, deal)
         others = [source for source in self.open_sources() if source.id in self._shares]
-        self._tune(storage, others, overlap)
+        self._tune(storage, others, deal)
         return others
 
     def share_of(self, source: Source) -> Share | None:
@@ -200,10 +205,14 @@ class Crew:
             self._waits_until = now
         return now < self._waits_until
 
-    def _tune(self, storage: StorageSource, others: list[Source], overlap: bool) -> None:
+    def _tune(self, storage: StorageSource, others: list[Source], deal: _Deal) -> None:
         busy = [each for each in (storage, *others) if len(self._shares[each.id].parcels)]
         most = self._node.settings.storage_connections
-        limits = [most if each is storage else min(most, _HELPER_LANES) for each in busy]
+        cells = self._node.cells  # An owner's are presumably like ours.
+        widest = max(cells.cell_bytes, deal.parcels.widest)
+        owned = min(most, _HELPER_LANES, max(cells.bytes_in_flight // widest, 1))
+        own = {storage.id: most} | dict.fromkeys(deal.owners, owned)
+        limits = [own.get(each.id, min(most, _HELPER_LANES)) for each in busy]
         with self._lock:
             even = max(-(-most * self._governor.scale // max(len(busy), 1)), _LEAST_LANES)
             for source, limit in zip(busy, limits, strict=True):
@@ -213,7 +222,7 @@ class Crew:
             self._governor.runs(lanes, has_help and lanes < sum(limits))
         for source in (storage, *others):
             assert isinstance(source, Helper | StorageSource)
-            source.wanted_by_others = overlap
+            source.wanted_by_others = deal.overlap
             if isinstance(source, Helper):
                 source.storage_latency = storage.stored.place.latency
                 source.portion_bytes = source.max_piece_bytes

@@ -114,10 +114,11 @@ class _Errand:
                 self._channel.send(Reply(manifest=stored.manifest.encoded))
             elif request.HasField("read"):
                 selection = selections.decode(request.read, stored.manifest)
-                turn = self.head and self._cells.turn(self.head, *stored.span(selection))
+                span, overlaps = stored.span(selection), request.wanted_by_others
+                turn = self.head and self._cells.turn(self.head, *span, overlaps=overlaps)
                 with turn or nullcontext(True) as is_due:  # Before it takes a buffer from another.
                     if is_due:
-                        self._read(stored, selection, request.wanted_by_others)
+                        self._read(stored, selection, overlaps)
                     else:
                         self._channel.send(_BUSY)
             elif request.HasField("verify"):

@@ -15,7 +15,7 @@ from typing import Self, TypeVar
 from weightwire import storage
 from weightwire.errors import NotFound, Unauthorized, Unavailable, WeightwireError
 from weightwire.fabric.partial import worth_dialling
-from weightwire.fabric.swarm import FEEDS, Swarm, may_read, suffices
+from weightwire.fabric.swarm import FEEDS, Swarm, is_complete, may_read, suffices
 from weightwire.layout.ledger import Ledger
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Plan
@@ -308,13 +308,19 @@ class Sources:
             self._feeds.clear()
 
     def _dial_picks(self) -> None:
-        while self._storage.source is None:
+        while self._storage.source is None or self._can_leave_storage():
             self._feeds.update()
             members, wanted = self.roster.swarm.members, self._feeds.wanted()
             for holder in filter(None, map(members.get, wanted)):
                 self._dial(holder)
             if self._feeds.shunned().isdisjoint(wanted):  # A listing alone can rule a holder out.
                 return
+
+    def _can_leave_storage(self) -> bool:
+        """Whether somebody has finished since it was opened, and has all that we want."""
+        me, shunned = self.roster.me, self._feeds.shunned()
+        finished = filter(is_complete, self.roster.swarm.members.values())
+        return any(holder.id not in shunned and suffices(me, holder) for holder in finished)
 
     def _dial(self, holder: Holder) -> None:
         left = self._allowance - self._spent

@@ -96,7 +96,8 @@ class StorageSource:
     @contextmanager
     def _in_turn(self, selection: Selection) -> Iterator[None]:
         while self._head is not None:
-            with self._cells.turn(self._head, *self.stored.span(selection)) as is_due:
+            span, overlaps = self.stored.span(selection), self.wanted_by_others
+            with self._cells.turn(self._head, *span, overlaps=overlaps) as is_due:
                 if is_due:
                     yield
                     return
