@@ -135,7 +135,9 @@ def test_peers_alone_supply_a_commit_that_nobody_can_list(replica, hub, repo):
         replica(offline=True, peers=f"127.0.0.1:{port}").fetch(f"hf://org/model@{commit}/sub")
 
 
-def test_what_is_fetched_is_a_cache_that_the_library_reads(replica, hub, repo, tmp_path):
+@pytest.mark.parametrize("git_hash", ["sha1", "sha256"])
+def test_what_is_fetched_is_a_cache_that_the_library_reads(replica, hub, repo, tmp_path, git_hash):
+    hub.git_hash = git_hash
     commit = hub.push(repo)
     holding = replica("ours").fetch("org/model")
     cache = str(tmp_path / "cache-ours")

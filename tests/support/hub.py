@@ -14,10 +14,6 @@ _PAGE = 400
 _LARGE = 1000
 
 
-def blob_id(body):
-    return hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest()
-
-
 def _ranged(request, body, headers):
     if not (span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", ""))):
         return reply(200, headers, body)
@@ -44,6 +40,7 @@ class Hub(Front):
     """A model whose name ends in "gated" or "private" needs `TOKEN`."""
 
     kind = "hub"
+    git_hash = "sha1"
 
     def __init__(self):
         self.front = Cdn()  # Where the weights come from.
@@ -62,7 +59,7 @@ class Hub(Front):
     def push(self, folder, model="org/model", branch="main"):
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-        commit = uuid.uuid4().hex + "0" * 8
+        commit = self._blob_id(uuid.uuid4().bytes)
         self._hashes[commit] = {name: self._entry(name, body) for name, body in files.items()}
         self._models.setdefault(model, {}).update(dict.fromkeys((commit, branch), (commit, files)))
         return commit
@@ -80,8 +77,11 @@ class Hub(Front):
     def answer(self, request):
         yield self._route(request)
 
+    def _blob_id(self, body):
+        return hashlib.new(self.git_hash, b"blob %d\0" % len(body) + body).hexdigest()
+
     def _entry(self, name, body):
-        entry = {"type": "file", "path": name, "size": len(body), "oid": blob_id(body)}
+        entry = {"type": "file", "path": name, "size": len(body), "oid": self._blob_id(body)}
         if len(body) > _LARGE and not name.endswith(".json"):
             self.front.blobs[sha256 := hashlib.sha256(body).hexdigest()] = body
             entry["lfs"] = {"oid": sha256, "size": len(body), "pointerSize": 130}
@@ -119,7 +119,7 @@ class Hub(Front):
             )
             linked = {"X-Linked-Etag": f'"{large["oid"]}"', "X-Linked-Size": large["size"]}
             return reply(302, headers | linked | {"Location": location})
-        return _ranged(request, files[name], headers | {"ETag": f'"{blob_id(files[name])}"'})
+        return _ranged(request, files[name], headers | {"ETag": f'"{self._blob_id(files[name])}"'})
 
     def _tree(self, request, path, entries, shut_out):
         start, headers = int(request.query.get("cursor", 0)), {}

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from weightwire.errors import InvalidInput
 
-COMMIT = re.compile(r"[0-9a-f]{40}")
+COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 _HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _PART = r"\w(?:[\w.-]{0,94}\w)?"

@@ -1,4 +1,4 @@
-"""The Hub's own hashes: SHA-256 of a large file, and git's SHA-1 of any other.
+"""The Hub's own hashes: SHA-256 of a large file, and git's SHA-1 or SHA-256 of any other.
 
 A blob is named by its hash, and peers serve it as the commit, so a wrong one would spread and stay.
 """
@@ -24,17 +24,19 @@ def mismatched(files: Sequence[tuple[Path, str]]) -> set[Path]:
     wrong: set[Path] = set()
 
     def check(file: tuple[Path, str]) -> None:
-        if _hash_of(file[0], is_large=len(file[1]) == 64) != file[1]:
-            wrong.add(file[0])
+        path, expected = file
+        kinds = [("sha1", True)] if len(expected) == 40 else [("sha256", False), ("sha256", True)]
+        if all(_hash_of(path, *kind) != expected for kind in kinds):
+            wrong.add(path)
 
     run_lanes([file for file in files if HASH.fullmatch(file[1])], check, usable_cores())
     return wrong
 
 
-def _hash_of(path: Path, *, is_large: bool) -> str:
+def _hash_of(path: Path, algorithm: str, as_git: bool) -> str:
     with local.opened(path) as fd:
         header = b"blob %d\0" % os.fstat(fd).st_size
-        digest = hashlib.sha256() if is_large else hashlib.sha1(header, usedforsecurity=False)
+        digest = hashlib.new(algorithm, header * as_git, usedforsecurity=False)
         while data := os.read(fd, _STEP_BYTES):
             digest.update(data)
     return digest.hexdigest()
