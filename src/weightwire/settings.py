@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 TRANSPORTS = ("auto", "tcp", "local", "nixl")
 SELECTORS = ("balanced", "random", "rendezvous_hash", "load_aware", "topology_aware")
 LEVELS = ("region", "zone", "datacenter", "block", "rack", "host", "numa")
+COMPILE_CACHES = ("torch", "triton", "deep_gemm", "flashinfer", "tilelang", "cute", "tvm_ffi")
 MAX_SECONDS = 30 * 86400
 MIN_BUFFER_BYTES = 1 << 20
 MIN_UPLOAD_RATE = 1_000_000  # Below this, many readers would each take the holder for silent.
@@ -178,6 +179,15 @@ def _flag(value: object) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
+def _compile_caches(value: object) -> tuple[str, ...]:
+    with contextlib.suppress(ValueError):
+        return COMPILE_CACHES if _flag(value) else ()
+    names = {item.lower() for item in _items(value)}
+    if not names <= set(COMPILE_CACHES):
+        raise ValueError(f"expected true, false, or some of {','.join(COMPILE_CACHES)}")
+    return tuple(name for name in COMPILE_CACHES if name in names)
+
+
 def _setting(
     default: _T,
     parse: Callable[[object], _T],
@@ -293,6 +303,12 @@ class Settings:
     )
     cache_bytes: int = _setting(
         0, _cache_bytes, "half of that disk", "The limit on the size of `cache_dir`."
+    )
+    compile_caches: tuple[str, ...] = _setting(
+        (),
+        _compile_caches,
+        "`false`",
+        "Shares [compile caches](compile-caches.md), which are code: `true`, or as `torch,triton`.",
     )
     token: str = _setting(
         "", _text, "none", "The secret that the coordinator and all its clients share.", secret=True
