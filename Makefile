@@ -9,7 +9,7 @@ READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 PROTOS = $(wildcard src/weightwire/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-storage test-rl test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-gpu
+.PHONY: all proto proto-check docs demo test test-storage test-rl test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-gpu
 
 all: proto docs
 
@@ -17,7 +17,7 @@ demo: $(READY)
 	$(RUN) -m weightwire demo
 
 test: $(READY)
-	$(RUN) -m pytest -m "not gpu" -n 3 --dist loadfile --ignore tests/rl --ignore tests/services
+	$(RUN) -m pytest -m "not gpu" -n 3 --dist loadfile --ignore tests/rl --ignore tests/services --ignore tests/engines
 
 test-storage: $(READY) .services/ready
 	$(RUN) -m pytest -m "not gpu" tests/services
@@ -25,9 +25,20 @@ test-storage: $(READY) .services/ready
 test-rl: .venv/ready-rl
 	$(RUN) -m pytest -m "not gpu" tests/rl
 
+# The engines dial out by themselves, so they get a network with nothing but loopback. One test may
+# start several, which takes longer than the usual limit.
+test-engines test-engines-quick: $(READY) engines
+	$(RUN) -m tests.engines.support.download
+	unshare -rn sh -ec 'ip link set lo up; exec "$$@"' sh \
+	    $(RUN) -m pytest -o faulthandler_timeout=900 $(if $(filter %-quick,$@),-m quick) \
+	    $(or $(ARGS),tests/engines)
+
+engines:
+	@$(MAKE) --no-print-directory --silent --jobs 2 .venv-vllm/ready .venv-sglang/ready
+
 test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
-	$(RUN) -m pytest -m gpu --ignore tests/rl --ignore tests/services
+	$(RUN) -m pytest -m gpu --ignore tests/rl --ignore tests/services --ignore tests/engines
 
 test-install: .venv/ready .venv-oldest/ready
 	scripts/check_install.sh
@@ -78,6 +89,14 @@ proto-check: .venv-oldest/ready
 
 .venv/ready-rl: .venv/ready requirements-rl.txt
 	.venv/bin/python $(PIP_INSTALL) -r requirements-rl.txt
+	@touch $@
+
+.venv-vllm/engine .venv-sglang/engine: .venv-%/engine: scripts/install_engine.sh tests/engines/rigs/%/skip.txt
+	PYTHON=$(PYTHON) scripts/install_engine.sh $* engine
+	@touch $@
+
+.venv-vllm/ready .venv-sglang/ready: .venv-%/ready: .venv-%/engine pyproject.toml tests/engines/rigs/%/pyproject.toml
+	PYTHON=$(PYTHON) scripts/install_engine.sh $* plugins
 	@touch $@
 
 .services/ready: scripts/install_services.sh

@@ -1,0 +1,251 @@
+"""The real engines, started as a user would and driven over HTTP."""
+
+import http.client
+import json
+import os
+import random
+import secrets
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from tests.engines.support.models import NEW_TOKENS, PROMPTS
+from tests.support.waiting import eventually
+
+ROOT = Path(__file__).parents[3]
+CONTEXT = 256
+
+ENVIRONMENT = {
+    # Without these, the engines choose an address by asking for a route to a public host.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "WANDB_MODE": "disabled",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    # The engine must find weightwire as it is installed.
+    "PYTHONPATH": None,
+    "PYTHONUNBUFFERED": "1",
+    # The rest shortens a start. With "spawn", as on a GPU, each process imports the engine anew.
+    "RIG_START_METHOD": "fork",
+    "PYTHONDONTWRITEBYTECODE": None,
+    "TORCHDYNAMO_DISABLE": "1",
+    "OMP_NUM_THREADS": "1",
+}
+
+started = []  # For conftest.py, which stops them and shows their logs.
+
+
+def require_loopback_only():
+    if others := [name for _, name in socket.if_nameindex() if name != "lo"]:
+        raise RuntimeError(
+            f"the engines may dial out, and this network has {others}: use `make test-engines`"
+        )
+
+
+def start(kind, model, **options):
+    """Returns at once, so that several can start together. The options are those of `Server`."""
+    return ENGINES[kind](model, **options)
+
+
+def _unused_port():
+    """Below the kernel's own range, where any connection could take it during the start."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 20_000)
+        if all(port != server.port for server in started):
+            with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                return port
+
+
+class Server:
+    api_key = None
+
+    def __init__(
+        self,
+        model,
+        *,
+        load_format=None,
+        tp=1,
+        dp=1,
+        flags=(),
+        env=None,
+        tokenizer=False,
+        prefix_cache=True,
+        dtype="float32",
+    ):
+        """`flags` come last, and so win. A value of None in `env` removes the variable."""
+        require_loopback_only()
+        self.model, self.tp, self.dp = str(model), tp, dp
+        self.venv = ROOT / f".venv-{self.kind}"
+        self.port = _unused_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        command = [
+            *self._command(prefix_cache),
+            *("--host", "127.0.0.1", "--port", self.port, "--dtype", dtype),
+            *(("--load-format", load_format) if load_format else ()),
+            *(() if tokenizer else ("--skip-tokenizer-init",)),
+            *flags,
+        ]
+        self.command = [str(word) for word in command]
+        path = {"PATH": f"{self.venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+        variables = os.environ | path | ENVIRONMENT | self._environment() | (env or {})
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - the log outlives the engine
+        self.process = subprocess.Popen(
+            self.command,
+            env={name: str(value) for name, value in variables.items() if value is not None},
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._gone = False
+        started.append(self)
+
+    @property
+    def log(self):
+        file = self._output.fileno()
+        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
+
+    def ready(self, seconds=300):
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(ConnectionError, TimeoutError):
+                if self.get(self._ready_path, seconds=5)[0] == 200:
+                    return self
+            time.sleep(0.1)
+        code = self.process.returncode
+        why = f"is not ready after {seconds} s" if code is None else f"exited with {code}"
+        raise RuntimeError(f"{self.kind} {why}. Its log ends:\n{self.log[-12_000:]}")
+
+    def get(self, path, seconds=120):
+        return self._request("GET", path, None, seconds)
+
+    def post(self, path, body=None, seconds=120):
+        """The status, and the answer's JSON: its text if it is not JSON, and None if empty."""
+        return self._request("POST", path, json.dumps({} if body is None else body), seconds)
+
+    def _request(self, method, path, body, seconds):
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=seconds)) as link:
+            link.request(method, path, body, headers)
+            response = link.getresponse()
+            text = response.read().decode()
+        try:
+            return response.status, json.loads(text)
+        except json.JSONDecodeError:
+            return response.status, text or None
+
+    def _answer(self, path, body):
+        status, answer = self.post(path, body)
+        assert status == 200, f"{path} answered {status}: {answer}"
+        return answer
+
+    def complete(self, text, **more):
+        """The greedy continuation of a text. It needs `tokenizer=True`."""
+        body = {"model": self.model, "prompt": text, "temperature": 0, "max_tokens": NEW_TOKENS}
+        return self._answer("/v1/completions", body | more)["choices"][0]["text"]
+
+    def processes(self):
+        """The living members of the process group, as pid to title."""
+        found = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                state, _, group = (folder / "stat").read_text().rpartition(")")[2].split()[:3]
+                if int(group) == self.process.pid and state != "Z":
+                    title = (folder / "cmdline").read_bytes().partition(b"\0")[0]
+                    found[int(folder.name)] = title.decode()
+        return found
+
+    def rank_pids(self):
+        """The processes that hold weights, by data-parallel and then tensor-parallel rank."""
+        titles = self.processes()
+        return sorted((pid for pid in titles if self._rank_title in titles[pid]), key=titles.get)
+
+    def stop(self, seconds=30):
+        """SIGTERM to the server, as an orchestrator sends it, and then SIGKILL to what is left."""
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        self.kill()
+
+    def kill(self):
+        if self._gone:  # Its number may be another group's by now.
+            return
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        eventually(lambda: not self.processes())
+        self._gone = True
+
+
+class Vllm(Server):
+    kind = "vllm"
+    _ready_path = "/health"
+    _rank_title = "VLLM::Worker"
+
+    def _command(self, prefix_cache):
+        return [
+            *(self.venv / "bin/vllm", "serve", self.model),
+            *("--tensor-parallel-size", self.tp, "--data-parallel-size", self.dp),
+            *("--api-server-count", 1),
+            "--enable-prefix-caching" if prefix_cache else "--no-enable-prefix-caching",
+            *("--enforce-eager", "--kernel-config", '{"enable_jit_warmup": false}'),
+            *("--kv-cache-memory-bytes", 64 << 20, "--block-size", 32),
+            *("--max-model-len", CONTEXT, "--max-num-seqs", 4),
+        ]
+
+    def _environment(self):
+        # Once a model's description is in that cache, no process is started to inspect its class.
+        return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": self.venv / "cache"}
+
+    def tokens(self, prompts=PROMPTS, **more):
+        body = {"prompt": prompts, "temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
+        answer = self._answer("/v1/completions", body | {"return_token_ids": True} | more)
+        return [choice["token_ids"] for choice in answer["choices"]]
+
+
+class Sglang(Server):
+    kind = "sglang"
+    api_key = secrets.token_hex(8)
+    _ready_path = "/ready"
+    _rank_title = "sglang::scheduler"
+
+    def _command(self, prefix_cache):
+        return [
+            *(self.venv / "bin/python", "-m", "sglang.launch_server", "--model-path", self.model),
+            *("--tp-size", self.tp, "--dp-size", self.dp, "--admin-api-key", self.api_key),
+            *(() if prefix_cache else ("--disable-radix-cache",)),
+            *("--device", "cpu", "--attention-backend", "torch_native"),
+            *("--sampling-backend", "pytorch", "--grammar-backend", "none"),
+            *("--disable-overlap-schedule", "--skip-server-warmup"),
+            "--sleep-on-idle",  # Or each idle rank spins on a core.
+            *("--mem-fraction-static", 0.5, "--max-total-tokens", 4 * CONTEXT),
+            *("--context-length", CONTEXT, "--max-running-requests", 4),
+        ]
+
+    def _environment(self):
+        # SGLang wants a NUMA node for each rank, unless it is given their cores.
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * self.tp * self.dp)}
+
+    def tokens(self, prompts=PROMPTS, **more):
+        greedy = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+        answer = self._answer("/generate", {"input_ids": prompts, "sampling_params": greedy} | more)
+        return [each["output_ids"] for each in answer]
+
+
+ENGINES = {engine.kind: engine for engine in (Vllm, Sglang)}
