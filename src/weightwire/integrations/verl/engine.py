@@ -43,7 +43,7 @@ class _Update(NamedTuple):
         return self.id if global_steps is None else f"step-{global_steps}-{self.id}"
 
 
-class WeightwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
+class WeightwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc, unused-ignore]
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         # Not in `__init__`, which a new abstract method would keep from running.
         _require_tested_hooks(cls)
@@ -85,7 +85,7 @@ class WeightwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         workers = {key: [value] * rollout_world_size for key, value in common.items()}
         return trainers | {"rank": list(range(actor_wg_world_size))}, workers
 
-    def init_process_group(
+    def init_process_group(  # type: ignore[override, unused-ignore]
         self, *, access: Mapping[str, str], update_id: str, holders: int, rank: int | None = None
     ) -> None:
         # One client for all updates keeps the snapshot's buffer and the connections.
@@ -117,7 +117,9 @@ class WeightwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         finally:
             deque(weights, maxlen=0)  # The other ranks would hang in its collectives.
 
-    async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[Named]:
+    async def receive_weights(  # type: ignore[override, unused-ignore]
+        self, global_steps: int | None = None
+    ) -> AsyncIterator[Named]:
         update = self._take_update()
         name = self._options.model, update.version(global_steps)
         outlines = outline_names(update.holders)
