@@ -10,7 +10,7 @@ uv=0.13.15
 case "${1:-}" in
 vllm)
     packages=(vllm==0.35.0)
-    imports="vllm.entrypoints.cli.serve, vllm_rig.worker, vllm.model_executor.models.llama"
+    imports="vllm.entrypoints.cli.serve, vllm_rig.worker, vllm.model_executor.models.transformers"
     ;;
 sglang)
     # SGLang imports these two, and counts on packages in skip.txt to bring them.

@@ -26,6 +26,7 @@ _SIZES = {
 KINDS = {
     "llama": _SIZES,
     "llama-tied": _SIZES,
+    "qwen3": _SIZES,  # vLLM runs this with a class of its own, and Llama with transformers'.
     "qwen3-moe": _SIZES | {"moe_intermediate_size": 64, "mlp_only_layers": []},
 }
 

@@ -160,20 +160,26 @@ class Server:
         return self._answer("/v1/completions", body | more)["choices"][0]["text"]
 
     def processes(self):
-        """The living members of the process group, as pid to title."""
+        """The living members of the process group, as pid to title and parent's pid."""
         found = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(FileNotFoundError, ProcessLookupError):
-                state, _, group = (folder / "stat").read_text().rpartition(")")[2].split()[:3]
+                state, parent, group = (folder / "stat").read_text().rpartition(")")[2].split()[:3]
                 if int(group) == self.process.pid and state != "Z":
                     title = (folder / "cmdline").read_bytes().partition(b"\0")[0]
-                    found[int(folder.name)] = title.decode()
+                    found[int(folder.name)] = title.decode(), int(parent)
         return found
 
     def rank_pids(self):
         """The processes that hold weights, by data-parallel and then tensor-parallel rank."""
-        titles = self.processes()
-        return sorted((pid for pid in titles if self._rank_title in titles[pid]), key=titles.get)
+        found = self.processes()
+        # For a dense model, only the title of a vLLM worker's parent has the data-parallel rank.
+        ranks = [
+            (found.get(parent, ("",))[0], title, pid)
+            for pid, (title, parent) in found.items()
+            if self._rank_title in title
+        ]
+        return [pid for *_, pid in sorted(ranks)]
 
     def stop(self, seconds=30):
         """SIGTERM to the server, as an orchestrator sends it, and then SIGKILL to what is left."""
@@ -223,6 +229,7 @@ class Sglang(Server):
     api_key = secrets.token_hex(8)
     _ready_path = "/ready"
     _rank_title = "sglang::scheduler"
+    _models = frozenset({"llama", "llama_eagle", "llama_eagle3", "qwen2", "qwen3", "qwen3_moe"})
 
     def _command(self, prefix_cache):
         return [
@@ -240,7 +247,13 @@ class Sglang(Server):
     def _environment(self):
         # SGLang wants a NUMA node for each rank, unless it is given their cores.
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-        return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * self.tp * self.dp)}
+        # It also imports every model that it knows, unless told which to leave out.
+        modules = self.venv.glob("lib/*/site-packages/sglang/srt/models/*.py")
+        unused = sorted({module.stem for module in modules} - self._models)
+        return {
+            "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * self.tp * self.dp),
+            "SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused),
+        }
 
     def tokens(self, prompts=PROMPTS, **more):
         greedy = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}

@@ -1,0 +1,6 @@
+"""Python imports this at its start, in the engines' environments."""
+
+import gc
+
+# By default, a quarter of the time that an engine's import takes goes to looking for garbage.
+gc.set_threshold(100_000)
