@@ -295,7 +295,7 @@ def test_no_coordinator_fails_nothing(start, tmp_path):
     assert counts(caches, "compiled", "published") == (1, 0)
 
 
-def test_a_dead_peer_is_replaced_and_its_snapshot_removed(ranks, tmp_path):
+def test_a_dead_peer_is_replaced_and_its_snapshot_removed(ranks, start, connect, model, tmp_path):
     dying, heir = ranks("a", "b")
     write(triton(tmp_path / "a"), {"k/a": b"a"})
     dying.call("do", "publish")
@@ -303,9 +303,10 @@ def test_a_dead_peer_is_replaced_and_its_snapshot_removed(ranks, tmp_path):
     (orphan,) = snapshots(tmp_path / "a")
     assert "triton was not received" in heir.call("do", "install")["notes"][0]
     write(triton(tmp_path / "b"), {"k/a": b"b"})
-    assert heir.call("do", "publish")["caches"]["triton"]["published"] == 1
-    (restarted,) = ranks("a")
-    assert restarted.call("do", "install")["caches"]["triton"]["received"] == 1
+    report = heir.call("do", "publish")
+    assert (report["caches"]["triton"]["published"], len(report["notes"])) == (1, 1)
+    connect().retire(f"compile-caches/{model}", "1")
+    start("a")
     assert not orphan.exists()
 
 

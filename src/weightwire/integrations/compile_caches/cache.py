@@ -49,6 +49,7 @@ class Cache:
         self._variant = f"{name}-{digest(self._key)}"
         self.parts = Parts(directory, shelf, self._variant)
         self._before: dict[str, Found] = {}
+        self._asked_for: set[str] = set()
 
     def install(self, listed: Sequence[Listed]) -> None:
         for part in self._gather(listed):
@@ -95,8 +96,13 @@ class Cache:
         }
 
     def _gather(self, listed: Sequence[Listed]) -> list[Part]:
-        parts, room = [], MAX_BYTES
+        """Those that are new to us. One that failed would cost its wait again."""
+        parts = []
+        room = MAX_BYTES - sum(at.size for p in self.parts.had.values() for at in p.files.values())
         for each in self.parts.among(listed):
+            if each.identity in self._asked_for or each.identity in self.parts.had:
+                continue
+            self._asked_for.add(each.identity)
             with noting(self.notes, f"{self.name} was not received"):
                 if each.nbytes > room:
                     raise InvalidInput(f"It is over the limit of {format_bytes(MAX_BYTES)}")
