@@ -87,8 +87,10 @@ proto-check: .venv-oldest/ready
 	.venv/bin/python $(PIP_INSTALL) -r requirements-dev.txt
 	@touch $@
 
-.venv/ready-rl: .venv/ready requirements-rl.txt
+# verl goes beside the environment, for its wheel has a top-level `tests` that would hide ours.
+.venv/ready-rl: .venv/ready requirements-rl.txt requirements-verl.txt
 	.venv/bin/python $(PIP_INSTALL) -r requirements-rl.txt
+	.venv/bin/python $(PIP_INSTALL) --no-deps --upgrade --target .venv-verl -r requirements-verl.txt
 	@touch $@
 
 .venv-vllm/engine .venv-sglang/engine: .venv-%/engine: scripts/install_engine.sh tests/engines/rigs/%/skip.txt

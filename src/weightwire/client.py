@@ -100,7 +100,7 @@ class Client:
     ) -> Iterator[tuple[str, "torch.Tensor"]]:
         """New whole tensors of one version, in layer order, read a little ahead of the caller."""
         name = checked_name(model, version)
-        return stream(self._node, name, names, device, self._seconds(timeout))
+        return stream(self._node, name, None, names, device, self._seconds(timeout))
 
     def load(
         self,

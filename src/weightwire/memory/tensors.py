@@ -133,7 +133,7 @@ def flatten(named: Mapping[str, Any]) -> Rows:
                 boxes.append((len(names), offset, whole))
                 names.append(name)
                 tensors.append(view)
-    if not all(map(_is_ordinary, {*map(type, tensors)})):
+    if not all(map(is_ordinary, {*map(type, tensors)})):
         refuse(names, tensors)
     return Rows(names, tensors, boxes, distributed)
 
@@ -174,14 +174,14 @@ def _place(names: tuple[str, ...], boxes: _Boxes, looks: list[_Look]) -> Placeme
     return Placement(manifest, Regions(address, shape, strides, manifest.itemsize, device, rows))
 
 
-def _is_ordinary(kind: type) -> bool:
+def is_ordinary(kind: type) -> bool:
     """Subclasses that only add attributes are. Those that wrap others, like DTensor, are not."""
     dispatch: Callable[..., Any] | None = getattr(kind, "__torch_dispatch__", None)
     return issubclass(kind, Tensor) and dispatch is Tensor.__torch_dispatch__
 
 
 def fault_of(tensor: Any) -> str | None:
-    if not _is_ordinary(type(tensor)):
+    if not is_ordinary(type(tensor)):
         return f"is a {type(tensor).__name__}: pass a plain tensor, a DTensor of one, or Shards"
     if nn.parameter.is_lazy(tensor):
         return "is not initialised: run the lazy module once first"

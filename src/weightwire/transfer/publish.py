@@ -86,7 +86,7 @@ def publish(
         clock.switch("digests")
         memory.wait_for_devices()
         digests = digest_blocks(memory, memory.placement.digest_kind, node.pool)
-        offer, report = _announce(node, _offer(record, catalog, memory, digests, rank), clock)
+        offer, report = _announce(node, first_offer(record, catalog, memory, digests, rank), clock)
         on_failure.pop_all()
 
     if loan is None:
@@ -105,7 +105,9 @@ def _publish_folder(
     node.listen()
     clock.switch("digests")
     folder, memory, digests = hold_folder(path)
-    offer, report = _announce(node, _offer(record, memory.manifest, memory, digests, None), clock)
+    offer, report = _announce(
+        node, first_offer(record, memory.manifest, memory, digests, None), clock
+    )
     paths = partial(paths_in, folder, memory.manifest)
     return Holding(node, offer.record, offer, paths, report, path=folder)
 
@@ -163,7 +165,7 @@ def _rank_of(place: Place, rows: "Rows") -> Rank | None:
     return Rank(number=rank, world_size=number, run=run or run_of_job())
 
 
-def _offer(
+def first_offer(
     record: Record, catalog: Manifest, memory: Memory, digests: Digests, rank: Rank | None
 ) -> Offer:
     record.content = _content(memory, memory.placement.digest_kind, digests)

@@ -22,6 +22,7 @@ from weightwire.memory.digests import SUM64, XXH3
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import show
 from weightwire.settings import parse_device
+from weightwire.storage.origin import Origin
 from weightwire.transfer.fill import Fill
 from weightwire.transfer.node import Node
 from weightwire.transfer.results import facts_of, failing_loudly, operation
@@ -36,7 +37,7 @@ _BATCHES_PER_BUFFER = 4  # Two are alive at once, and the transports have the ot
 
 
 def stream(
-    node: Node, name: Name, names: object, device: object, timeout: float
+    node: Node, name: Name, origin: Origin | None, names: object, device: object, timeout: float
 ) -> Iterator[_Named]:
     """Refuses bad arguments now, and does all else as it is iterated."""
     try:
@@ -50,12 +51,14 @@ def stream(
     chosen = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
     if names is not None and (chosen is None or not all(isinstance(n, str) for n in chosen)):
         raise InvalidInput(f"`names` takes a list of tensors' names, not {repr(names)[:80]}")
-    return _Stream(node, name, where).run(chosen, timeout)
+    return _Stream(node, name, origin, where).run(chosen, timeout)
 
 
 class _Stream:
-    def __init__(self, node: Node, name: Name, device: "torch.device") -> None:
-        self._node, self._name, self._device = node, name, device
+    def __init__(
+        self, node: Node, name: Name, origin: Origin | None, device: "torch.device"
+    ) -> None:
+        self._node, self._name, self._origin, self._device = node, name, origin, device
         self._yielded = False
         self._aliases: dict[str, list[str]] = {}
 
@@ -79,7 +82,7 @@ class _Stream:
         node, name = self._node, self._name
         clock = reading.enter_context(operation("stream", "discovery", name))
         reading.enter_context(node.following.wanting(name))
-        sources = reading.enter_context(Sources(node, name, None, timeout, clock))
+        sources = reading.enter_context(Sources(node, name, self._origin, timeout, clock))
         ledger, ahead = self._plan(sources, names), _Ahead()
         reading.callback(ahead.wait)
         reading.callback(sources.cancel)

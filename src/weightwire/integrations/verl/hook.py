@@ -4,9 +4,8 @@ import importlib
 import importlib.util
 import logging
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+
+from weightwire.integrations.hooks import after_import
 
 log = logging.getLogger(__name__)
 
@@ -16,12 +15,11 @@ _ENGINES = "verl.checkpoint_engine"
 
 
 def install() -> None:
-    if _ENGINES in sys.modules:
-        _register()
-    elif "verl" in sys.modules and importlib.util.find_spec(_ENGINES) is None:
-        log.warning("%s", hooks_moved(f"there is no {_ENGINES}"))
+    is_known = _ENGINES in sys.modules or "verl" not in sys.modules
+    if is_known or importlib.util.find_spec(_ENGINES) is not None:
+        after_import(_ENGINES, _register)
     else:
-        sys.meta_path.insert(0, _Finder())
+        log.warning("%s", hooks_moved(f"there is no {_ENGINES}"))
 
 
 def hooks_moved(how: str) -> str:
@@ -38,25 +36,3 @@ def _register() -> None:
     except (ImportError, AttributeError, TypeError) as error:
         # This runs inside verl's own import, which must succeed for the other backends.
         log.warning("%s", hooks_moved(f"it cannot be registered ({error})"))
-
-
-class _Finder:
-    """Stays in `sys.meta_path`: taking it out could make another thread's import skip a finder."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _ENGINES:
-            return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == _ENGINES:  # An archive's modules share one loader.
-                    _register()
-
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec

@@ -1,0 +1,158 @@
+"""A rank's way to versions: a client that keeps each one pinned from its description to its use."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from weightwire import storage
+from weightwire.client import Client
+from weightwire.errors import Conflict, InvalidInput, LayoutMismatch, WeightwireError
+from weightwire.integrations.engine.probes import Catalog
+from weightwire.protocol.coordinator_pb2 import Name
+from weightwire.protocol.names import checked_name, show
+from weightwire.settings import Settings
+from weightwire.storage.origin import Origin
+from weightwire.telemetry import Stopwatch
+from weightwire.transfer.holding import Holding
+from weightwire.transfer.job import Options
+from weightwire.transfer.node import Node
+from weightwire.transfer.proof import proof_of
+from weightwire.transfer.pull import pull
+from weightwire.transfer.results import operation, version_info
+from weightwire.transfer.sources import Sources
+from weightwire.transfer.stream import stream
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+
+
+@dataclass(eq=False)
+class Version:
+    name: Name
+    origin: Origin | None = None
+    content: str = ""
+    """Empty until it has been described."""
+    catalog: Catalog = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return show(self.name)
+
+    @property
+    def frozen(self) -> list[str]:
+        """Patterns for the tensors that it leaves as they are in the checkpoint."""
+        patterns = self.metadata.get("frozen", [])
+        if not (isinstance(patterns, list) and all(isinstance(each, str) for each in patterns)):
+            raise InvalidInput(
+                f'The metadata of {self} has {repr(patterns)[:80]} as "frozen": publish it with a '
+                'list of patterns, such as ["visual.*"]'
+            )
+        return patterns
+
+
+class Recipe(NamedTuple):
+    """A whole model's tensors, and the version that each comes from."""
+
+    version: Version
+    catalog: Catalog
+    parts: list[tuple[Version, frozenset[str]]]
+
+    @classmethod
+    def of(cls, version: Version, base: Version | None) -> "Recipe":
+        parts = [(version, frozenset(version.catalog))]
+        if not (patterns := version.frozen):
+            return cls(version, version.catalog, parts)
+        if base is None:
+            raise LayoutMismatch(
+                f"This engine has no checkpoint to take the frozen tensors of {version} from: "
+                "start it with one in safetensors, or publish every tensor"
+            )
+        kept = {
+            name: tensor
+            for name, tensor in base.catalog.items()
+            if name not in version.catalog and any(fnmatchcase(name, each) for each in patterns)
+        }
+        parts += [(base, frozenset(kept))] if kept else []
+        return cls(version, {**version.catalog, **kept}, parts)
+
+    @property
+    def content(self) -> str:
+        return " ".join(version.content for version, _ in self.parts)
+
+
+class Supply(Client):
+    def __init__(self) -> None:
+        super().__init__(Settings.gather({}))
+
+    @property
+    def node(self) -> Node:
+        return self._node
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    def pin(self, uri: str, revision: str) -> Version:
+        reach = self.node.reach(self.settings.timeout)
+        origin = storage.pin(uri, revision or None, reach, Origin)
+        return Version(checked_name(origin.model, origin.version), origin)
+
+    def described(self, version: Version, timeout: float | None = None) -> Version:
+        if not version.content:
+            seconds, clock = self._seconds(timeout), Stopwatch("discovery")
+            with Sources(self.node, version.name, version.origin, seconds, clock) as sources:
+                info = version_info(sources.roster.version, sources.description())
+            version.catalog, version.metadata = info.tensors, info.metadata
+            version.content = sources.record.content
+        return version
+
+    def if_describable(self, version: Version | None) -> Version | None:
+        try:
+            return version and self.described(version, self.settings.stall_timeout)
+        except WeightwireError as error:
+            log.debug("Could not describe %s: %s", version, error)
+            return None
+
+    def fill(
+        self,
+        version: Version,
+        into: Mapping[str, Any],
+        *,
+        staged: bool = False,
+        timeout: float | None = None,
+    ) -> Holding:
+        options = Options(cast=True, staged=staged, serve=True, timeout=self._seconds(timeout))
+        with operation("pull", "discovery", version.name) as clock:
+            holding = pull(self.node, version.name, version.origin, into, options, clock)
+        if (proof := proof_of(holding)) and proof.record.content != version.content:
+            holding.release()
+            raise Conflict(f"Meanwhile {version} was published again with other bytes: try again")
+        return holding
+
+    def whole_tensors(
+        self, version: Version, names: Collection[str]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        return stream(self.node, version.name, version.origin, names, "cpu", self.settings.timeout)
+
+
+def in_background(device: torch.device, work: Callable[[], _T]) -> "Future[_T]":
+    """On a thread that does not keep the engine from exiting."""
+    future = Future[_T]()
+
+    def run() -> None:
+        try:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            future.set_result(work())
+        except Exception as error:  # noqa: BLE001  The future raises it.
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="weightwire-engine", daemon=True).start()
+    return future

@@ -1,0 +1,128 @@
+"""The routes by which each engine is asked, paused and updated."""
+
+import json
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any
+
+from weightwire.errors import InvalidInput, NotFound, Unauthorized
+from weightwire.integrations.fleet.link import Link, Refused
+from weightwire.integrations.fleet.messages import PROTOCOL, Answer
+
+_NO_FLAG = "start it with --load-format weightwire"
+
+
+class Dialect(ABC):
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    def ask(self, step: str, **fields: Any) -> list[Answer]:
+        """Each rank's answer."""
+        try:
+            answers: list[Answer] = self._ask({"protocol": PROTOCOL, "step": step, **fields})
+            if answers and all(answer["protocol"] >= PROTOCOL for answer in answers):
+                return answers
+        except (LookupError, TypeError, ValueError):
+            pass
+        raise InvalidInput(f"It does not answer as weightwire does: {_NO_FLAG}")
+
+    def require(self, step: str, **fields: Any) -> list[Answer]:
+        answers = self.ask(step, **fields)
+        if errors := [answer["error"] for answer in answers if "error" in answer]:
+            raise Refused(errors[0])
+        return answers
+
+    @abstractmethod
+    def is_paused(self, answers: list[Answer]) -> bool: ...
+
+    @abstractmethod
+    def pause(self, *, aborts: bool) -> None:
+        """Running requests lose their KV cache, which the old weights made."""
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    @abstractmethod
+    def apply(self, model: str, version: str, *, is_asleep: bool) -> None:
+        """Write the weights, and leave no prefix cached."""
+
+    @abstractmethod
+    def load_adapter(self, name: str, path: str, *, was_paused: bool) -> None: ...
+
+    @abstractmethod
+    def _ask(self, request: dict[str, Any]) -> Any: ...
+
+
+class Vllm(Dialect):
+    def is_paused(self, answers: list[Answer]) -> bool:
+        return bool(self.link.get("/is_paused")["is_paused"])
+
+    def pause(self, *, aborts: bool) -> None:
+        self.link.post(f"/pause?mode={'abort' if aborts else 'keep'}&clear_cache=true")
+
+    def resume(self) -> None:
+        self.link.post("/resume")
+
+    def apply(self, model: str, version: str, *, is_asleep: bool) -> None:
+        if is_asleep:  # vLLM's own steps would touch memory that is not there.
+            self.require("apply", model=model, version=version)
+            self.link.post("/update_weight_version", {"new_version": version})
+            return
+        self.link.post("/start_weight_update")
+        self.link.post("/update_weights", {"update_info": {"model": model, "version": version}})
+        self.link.post("/finish_weight_update", {"weight_version": version})
+
+    def load_adapter(self, name: str, path: str, *, was_paused: bool) -> None:
+        body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+        self.pause(aborts=False)  # It caches prefixes by the adapter's name.
+        try:
+            self.link.post("/v1/load_lora_adapter", body)
+        except NotFound as error:
+            raise InvalidInput(
+                f"{error}: start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            ) from None
+        finally:
+            if not was_paused:
+                self.resume()
+
+    def _ask(self, request: dict[str, Any]) -> Any:
+        body = {"method": "weightwire", "args": [json.dumps(request)]}
+        return self.link.post("/collective_rpc", body)["results"]
+
+
+class Sglang(Dialect):
+    def is_paused(self, answers: list[Answer]) -> bool:
+        return any(answer["paused"] for answer in answers)
+
+    def pause(self, *, aborts: bool) -> None:
+        if aborts:
+            self.link.post("/abort_request", {"abort_all": True})
+        self.link.post("/pause_generation", {"mode": "retract"})
+
+    def resume(self) -> None:
+        self.link.post("/continue_generation", {"torch_empty_cache": False})
+
+    def apply(self, model: str, version: str, *, is_asleep: bool) -> None:
+        self.require("apply", model=model, version=version)
+
+    def load_adapter(self, name: str, path: str, *, was_paused: bool) -> None:
+        with suppress(Refused):  # It has none of that name.
+            self.link.post("/unload_lora_adapter", {"lora_name": name})
+        self.link.post("/load_lora_adapter", {"lora_name": name, "lora_path": path})
+
+    def _ask(self, request: dict[str, Any]) -> Any:
+        body = {"handler": "weightwire", "payload": request}
+        try:
+            return json.loads(self.link.post("/plugin_weight_update", body)["message"])
+        except Refused as error:
+            raise InvalidInput(f"{error}: {_NO_FLAG}") from None
+
+
+def dialect_at(link: Link) -> Dialect:
+    with suppress(NotFound, Unauthorized):
+        link.get("/is_paused")
+        return Vllm(link)
+    with suppress(NotFound, Unauthorized):
+        link.get("/version")
+        raise InvalidInput("vLLM has its routes for updates only with VLLM_SERVER_DEV_MODE=1")
+    return Sglang(link)
