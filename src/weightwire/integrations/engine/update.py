@@ -75,8 +75,10 @@ class Update:
         context, weights, plan = self._context, self._weights, self._plan_made
         assert self.recipe is not None
         if (mirror := self._mirror) is None:
-            if after_loss:
-                plan.prepare(weights.blueprint, weights.blueprint.live_blocks())
+            if after_loss:  # The engines keep buffers through any sleep.
+                blueprint, live = weights.blueprint, weights.blueprint.live_blocks().items()
+                lost = {n: memory for n, memory in live if blueprint.blocks[n].is_parameter}
+                plan.prepare(blueprint, lost)
             weights.plan, stocks = plan, list(self._kept)
             for holding, names, _ in self._fetched:
                 holding.apply()

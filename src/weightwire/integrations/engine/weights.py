@@ -24,7 +24,7 @@ class Weights:
         self.plan: Plan | None = None
         """By which it was last filled."""
         self.is_inert = False
-        """Post-processing neither changes the loaded bytes nor derives anything from them."""
+        """Post-processing neither changes the parameters nor derives anything from them."""
         self.homes: dict[str, Tensor] = {}
         """The tensors that loading made, whose addresses captured graphs depend on."""
         self.rewritten: set[int] = set()
@@ -33,6 +33,7 @@ class Weights:
         self.unprocessed: Snapshot = []
         self.loaded: Snapshot = []
         self._first: Snapshot = []
+        self._processed: set[int] = set()  # The blocks that post-processing reads or writes.
         self._plans: list[Plan] = []
         self._others = set(map(storage_id, _plain(self.blueprint.others).values()))
 
@@ -54,6 +55,7 @@ class Weights:
             and self.plan is not None
             and not (plan.streamed or plan.indirect or self.plan.streamed or self.plan.indirect)
             and plan.covered == self.plan.covered
+            and self._processed.isdisjoint(plan.covered)
         )
 
     @contextmanager
@@ -71,12 +73,17 @@ class Weights:
         own = self.own_tensors()
         self.homes = {path: tensor.detach() for path, tensor in own.items()}
         self.loaded = self._first = self.blueprint.snapshot()  # Graphs may use what it keeps alive.
-        storages = {place.block for place in before if place is not None}
-        self.is_inert = (
-            not any(block.is_deferred for block in self.blueprint.blocks)
-            and before == self._occupants()
-            and storages.isdisjoint(watch.used)
-            and storages.issuperset(map(storage_id, own.values()))
+        self._processed = {
+            block
+            for (block, then), (_, now) in zip(before, self._occupants(), strict=True)
+            if then is None or then != now or then.block in watch.used
+        }
+        # A kernel that goes unseen may have filled any new tensor, but a single number.
+        known = {place.block for _, place in before if place is not None}
+        made = (t for t in own.values() if storage_id(t) not in known and t.numel() > 1)
+        self.is_inert = next(made, None) is None and not any(
+            block.is_deferred or (block.is_parameter and number in self._processed)
+            for number, block in enumerate(self.blueprint.blocks)
         )
 
     def start_afresh(self, *, with_deferred: bool) -> None:
@@ -120,8 +127,9 @@ class Weights:
             if path in now and (fault_of(now[path]) or where(now[path]) != where(home))
         ]
 
-    def _occupants(self) -> list[Place | None]:
-        return [None if t is None else where(t) for _, t in self.blueprint.occupants()]
+    def _occupants(self) -> list[tuple[int, Place | None]]:
+        occupants = self.blueprint.occupants()
+        return [(raw.place.block, None if t is None else where(t)) for raw, t in occupants]
 
 
 def where(tensor: Tensor) -> Place:
