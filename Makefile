@@ -9,7 +9,7 @@ READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 PROTOS = $(wildcard src/weightwire/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-storage test-rl test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-gpu
+.PHONY: all proto proto-check docs demo test test-storage test-rl test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-engines bench-caches bench-gpu
 
 all: proto docs
 
@@ -65,6 +65,14 @@ bench-swarm: $(READY) $(if $(filter --no-baselines --redraw --modelexpress%,$(AR
 
 bench-storage: $(READY) .services/ready .venv-loaders/ready
 	$(RUN) -m benchmarks.storage $(ARGS)
+
+bench-engines: $(READY) engines
+	$(RUN) -m tests.engines.support.download
+	HF_HUB_OFFLINE=1 unshare -rn sh -ec 'ip link set lo up; exec "$$@"' sh \
+	    $(RUN) -m benchmarks.engines $(ARGS)
+
+bench-caches: $(READY)
+	$(RUN) benchmarks/compile_cache.py $(ARGS)
 
 bench-gpu: $(READY)
 	$(RUN) benchmarks/on_cuda.py $(ARGS)

@@ -6,6 +6,7 @@ function here makes one call with the GIL released, may move only part, and rais
 
 import ctypes
 import errno
+import mmap
 import os
 import socket
 from ctypes import c_int, c_int64, c_size_t, c_ssize_t, c_ulong, c_void_p
@@ -33,8 +34,16 @@ _sendmsg = _bind("sendmsg", c_int, c_void_p, c_int)
 _recvmsg = _bind("recvmsg", c_int, c_void_p, c_int)
 _preadv = _bind("preadv", c_int, c_void_p, c_int, c_int64)
 _process_vm_readv = _bind("process_vm_readv", c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong)
+_madvise = _bind("madvise", c_void_p, c_size_t, c_int)
 
 CAN_READ_PROCESSES = _process_vm_readv is not None
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For memory that has yet to be touched. It is advice, which a kernel may ignore."""
+    if _madvise is not None and hasattr(mmap, "MADV_HUGEPAGE"):
+        slack = address % mmap.PAGESIZE
+        _madvise(address - slack, nbytes + slack, mmap.MADV_HUGEPAGE)
 
 
 def send(fd: int, runs: Ints) -> int:

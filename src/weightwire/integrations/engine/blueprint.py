@@ -7,6 +7,7 @@ all of that makes an update the same computation as a cold start, for any quanti
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 from weightwire.errors import InvalidInput
 from weightwire.integrations.engine.base import Engine
 from weightwire.integrations.engine.places import Place, bytes_of, storage_id
-from weightwire.integrations.engine.reach import Container, Reach
+from weightwire.integrations.engine.reach import Container, Reach, is_plain
+from weightwire.memory.syscalls import prefer_huge_pages
 from weightwire.memory.tensors import fault_of
 
 SMALL_BYTES = 64 << 10  # Scales start at values that mean "not loaded", so theirs are kept.
@@ -57,7 +59,7 @@ class Blueprint:
         found = self.reach.walk()
         numbers: dict[int, int] = {}
         for path, tensor in _state(self.reach):
-            if (fault := fault_of(tensor)) and not tensor.is_meta:
+            if not (is_plain(tensor) or tensor.is_meta) and (fault := fault_of(tensor)):
                 raise InvalidInput(f"{path!r} {fault.partition(':')[0]}")
             if numbers.setdefault(storage_id(tensor), len(self.blocks)) == len(self.blocks):
                 self.blocks.append(_block(path, tensor, engine.device))
@@ -74,7 +76,8 @@ class Blueprint:
         self.built = self.snapshot()
         self._sockets: list[tuple[Any, Any, Raw]] = []
         for container, copy in zip(self.containers, self.built, strict=True):
-            for key, value in entries(copy) if raw_of.keys() & map(id, _values(copy)) else ():
+            has_none = not copy or raw_of.keys().isdisjoint(map(id, _values(copy)))
+            for key, value in () if has_none else entries(copy):
                 if (known := raw_of.get(id(value))) is not None:
                     self._sockets.append((container, key, known))
                     copy[key] = known
@@ -118,7 +121,7 @@ class Blueprint:
         """What now stands where each of the built tensors did."""
         for container, key, raw in self._sockets:
             value = _get(container, key)
-            yield raw, value if isinstance(value, Tensor) and not fault_of(value) else None
+            yield raw, value if is_plain(value) else None
 
     def replaced(self, tensors: list[Tensor]) -> set[int]:
         """The blocks of those that `rebuild` gave, and that have since lost their place."""
@@ -189,11 +192,12 @@ def _copy(container: Container) -> Any:
 
 def _same(one: Any, other: Any) -> bool:
     """By identity, as tensors compare by value."""
-    if len(one) != len(other) or isinstance(one, set):
-        return len(one) == len(other) and one == other
-    if isinstance(one, dict) and list(one) != list(other):
+    if len(one) != len(other):
         return False
-    return list(map(id, _values(one))) == list(map(id, _values(other)))
+    if not one or isinstance(one, set):
+        return not one or bool(one == other)
+    same = all(map(is_, one, other))
+    return same and (isinstance(one, list) or all(map(is_, one.values(), other.values())))
 
 
 def _state(reach: Reach) -> Iterator[tuple[str, Tensor]]:
@@ -206,6 +210,8 @@ def _state(reach: Reach) -> Iterator[tuple[str, Tensor]]:
 def _block(path: str, tensor: Tensor, device: torch.device) -> Block:
     storage, deferred = tensor.untyped_storage(), tensor.is_meta
     is_kept = storage.nbytes() <= SMALL_BYTES and not deferred
+    if not (is_kept or deferred) and tensor.is_cpu:  # Small pages fault in slower than the wire.
+        prefer_huge_pages(storage.data_ptr(), storage.nbytes())
     return Block(
         path,
         storage.nbytes(),

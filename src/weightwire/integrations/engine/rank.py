@@ -3,6 +3,7 @@
 Every method runs on the thread that runs the model, between its steps.
 """
 
+import gc
 import logging
 import os
 import time
@@ -32,6 +33,17 @@ _LOST = "sleep has discarded its weights: update it"
 _FOREIGN = "something other than weightwire has written its weights"
 
 
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """An engine has millions of objects, and our many small ones would have them all visited."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Rank:
     def __init__(self, engine: Engine, options: Options, cache_key: Mapping[str, str]) -> None:
         self.engine, self.supply, self.outcome = engine, Supply(), Outcome()
@@ -57,6 +69,7 @@ class Rank:
             pinned = self._pin_checkpoint()
             yield from self.supply.described(pinned, self.supply.settings.stall_timeout).catalog
 
+    @_without_full_collections()
     def start(self) -> None:
         """Fill the model and post-process it, or raise."""
         self.caches.install()
@@ -133,6 +146,7 @@ class Rank:
         self.update, self.is_due = Update(context, known or Version(name), timeout), False
         return self.update
 
+    @_without_full_collections()
     def apply(self, model: str, version: str) -> None:
         """All ranks write, or none does. One that is asleep writes when it wakes."""
         update, content = None, ""

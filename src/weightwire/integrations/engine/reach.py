@@ -22,9 +22,9 @@ SCALARS = (type(None), bool, int, float, str, bytes, range, slice, enum.Enum, to
 _ENDS = (*SCALARS, type, types.ModuleType, torch.device, torch.Size)
 _FOREIGN = (
     *("logging", "threading", "multiprocessing", "concurrent", "asyncio", "weakref", "weightwire"),
-    *("torch._", "torch.cuda", "torch.distributed", "torch.fx", "triton"),
-    *("transformers.configuration_utils", "transformers.tokenization"),
+    *("torch.cuda", "torch.distributed", "torch.fx", "triton", "transformers.configuration_utils"),
 )
+_FOREIGN_STEMS = ("torch._", "transformers.tokenization")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {*_REGISTRIES, "_non_persistent_buffers_set"}
 _MAX_DEPTH = 12
@@ -41,7 +41,7 @@ class Reach:
         """As they were built. Paths start from these, whatever wraps them later."""
         self.ignored = _OF_EVERY_MODULE | ignored | {"load_weights"}
         self._roots = frozenset(map(id, self.modules.values()))
-        self._foreign = _FOREIGN + foreign
+        self._foreign = (*(f"{name}." for name in _FOREIGN + foreign), *_FOREIGN_STEMS)
         self._is_end: dict[type, bool] = {}
 
     def walk(self, modules: Mapping[str, nn.Module] | None = None) -> Found:
@@ -55,10 +55,10 @@ class Reach:
         if (known := self._is_end.get(kind := type(value))) is None:
             known = self._is_end[kind] = not issubclass(kind, Tensor) and (
                 issubclass(kind, _ENDS)
-                or any(base.__module__.startswith(self._foreign) for base in kind.__mro__)
+                or any(f"{base.__module__}.".startswith(self._foreign) for base in kind.__mro__)
             )
         if kind is types.FunctionType:
-            return str(value.__module__).startswith(self._foreign)
+            return f"{value.__module__}.".startswith(self._foreign)
         return known
 
     def is_root(self, value: object) -> bool:
@@ -70,15 +70,28 @@ class Reach:
             found.containers.append((path, container))
         ends, ignored = self._is_end, self.ignored
         for key, item in items:
-            if ends.get(type(item)) or key in ignored or self.is_end(item):
+            if key in ignored or (end := ends.get(kind := type(item))):
+                continue
+            if (end is None or kind is types.FunctionType) and self.is_end(item):
                 continue
             inner = path if key in _REGISTRIES else f"{path}.{key}" if path else str(key)
-            if isinstance(item, Tensor) and is_ordinary(type(item)):
+            if isinstance(item, Tensor) and is_ordinary(kind):
                 found.tensors[inner] = item
             if depth and id(item) not in seen:
-                if type(item) is not tuple:  # Equal tuples may be one object, by chance.
+                if kind is not tuple:  # Equal tuples may be one object, by chance.
                     seen.add(id(item))
                 self._visit(inner, item, found, seen, depth - 1)
+
+
+def is_plain(value: object) -> bool:
+    """A tensor that is simply bytes at an address."""
+    return (
+        isinstance(value, Tensor)
+        and is_ordinary(type(value))
+        and value.layout is torch.strided
+        and (value.is_cpu or value.is_cuda)
+        and not nn.parameter.is_lazy(value)
+    )
 
 
 def members(value: object) -> tuple[Container | None, Iterable[tuple[Any, Any]]]:

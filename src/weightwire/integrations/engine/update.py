@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from weightwire.errors import InvalidInput, first_few
+from weightwire.errors import Conflict, InvalidInput, Unavailable, first_few
 from weightwire.integrations.engine.coverage import require_whole
 from weightwire.integrations.engine.mirror import Mirror
 from weightwire.integrations.engine.offers import Offers, Stock, processed_stock, stock_in_model
@@ -56,6 +56,18 @@ class Update:
     @property
     def has_failed(self) -> bool:
         return self._step.done() and self._step.exception() is not None
+
+    def check_name_again(self) -> None:
+        """For one that has waited: meanwhile its name may have been given to other bytes."""
+
+        def check() -> None:
+            with suppress(Unavailable):  # Its publisher need not be there any more.
+                now = self._context.supply.described(Version(self.version.name), 0)
+                if now.content != self.version.content:
+                    raise Conflict(f"Other bytes are now published as {self.version}: try again")
+
+        if self.recipe is not None and self._step.done() and self.version.origin is None:
+            self._step = in_background(self._weights.engine.device, check)
 
     def advance(self, *, wait: bool) -> bool:
         """On the thread that runs the model. Says whether it is ready, or raises why it is not."""

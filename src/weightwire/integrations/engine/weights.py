@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,9 +12,9 @@ from weightwire.integrations.engine.blueprint import Blueprint, Snapshot
 from weightwire.integrations.engine.places import Place, storage_id
 from weightwire.integrations.engine.plan import Plan
 from weightwire.integrations.engine.probes import Catalog
+from weightwire.integrations.engine.reach import is_plain
 from weightwire.integrations.engine.trace import trace
-from weightwire.integrations.engine.watch import Watch
-from weightwire.memory.tensors import fault_of
+from weightwire.integrations.engine.watch import Seen, watching
 
 _PLANS_KEPT = 3  # The checkpoint's, the trainer's, and a refused one.
 
@@ -59,8 +60,8 @@ class Weights:
         )
 
     @contextmanager
-    def watched(self) -> Iterator[Watch]:
-        with self.engine.scope(), Watch() as watch:
+    def watched(self) -> Iterator[Seen]:
+        with self.engine.scope(), watching() as watch:
             yield watch
         self.rewritten |= watch.written
 
@@ -109,7 +110,7 @@ class Weights:
         """Without its tensors, which post-processing means to free."""
         self.unprocessed = self.blueprint.snapshot()
         for copy in self.unprocessed:
-            if isinstance(copy, dict):
+            if isinstance(copy, dict) and any(map(_is_tensor_type, {*map(type, copy.values())})):
                 copy.update({key: Tensor for key, v in copy.items() if isinstance(v, Tensor)})
 
     def own_tensors(self, *, with_rewritten: bool = False) -> dict[str, Tensor]:
@@ -124,7 +125,7 @@ class Weights:
         return [
             repr(path)
             for path, home in self.homes.items()
-            if path in now and (fault_of(now[path]) or where(now[path]) != where(home))
+            if path in now and (not is_plain(now[path]) or where(now[path]) != where(home))
         ]
 
     def _occupants(self) -> list[tuple[int, Place | None]]:
@@ -136,5 +137,10 @@ def where(tensor: Tensor) -> Place:
     return Place.of(storage_id(tensor), tensor)
 
 
+@cache
+def _is_tensor_type(kind: type) -> bool:
+    return issubclass(kind, Tensor)
+
+
 def _plain(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {path: tensor for path, tensor in tensors.items() if not fault_of(tensor)}
+    return {path: tensor for path, tensor in tensors.items() if is_plain(tensor)}

@@ -1,0 +1,136 @@
+"""Each engine's loading against its own loader and a bare pull, and its pause against one copy."""
+
+import argparse
+import os
+import re
+import statistics
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import weightwire as ww
+from tests.engines.support import download, servers
+from tests.support.waiting import eventually
+from weightwire.cli.output import note
+from weightwire.cli.worker import Worker
+from weightwire.integrations import fleet
+
+HERE = Path(__file__).parent
+PROMPT = [list(range(5, 13))]
+UPDATES_PER_ROUND = 4
+# What each engine itself says of building the model and loading it.
+WHOLE = re.compile(r"Model loading took .* and ([\d.]+) seconds|Load weight end. elapsed=([\d.]+)")
+COLUMNS = {
+    "Peer": "peer",
+    "Own loader": "stock",
+    "Bare pull": "pull",
+    "Bare pull, huge pages": "huge",
+    "With building: peer": "peer, whole",
+    "With building: own loader": "stock, whole",
+    "Pause": "pause",
+    "One copy": "copy",
+}
+RATIOS = (("peer", "stock"), ("peer", "pull"), ("peer", "huge"), ("pause", "copy"))
+
+
+def save_llama(folder):
+    """2.06 GB in 291 tensors, as in the other benchmarks."""
+    sizes = {"hidden_size": 1536, "intermediate_size": 4960, "num_hidden_layers": 32}
+    config = LlamaConfig(vocab_size=32000, num_attention_heads=12, num_key_value_heads=4, **sizes)
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config).to(torch.bfloat16)
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.normal_(std=0.02) if parameter.ndim > 1 else parameter.data.fill_(1)
+    model.save_pretrained(folder)
+    return folder
+
+
+@contextmanager
+def engine(kind, folder, server=None):
+    env, flags = {"OMP_NUM_THREADS": None, "WEIGHTWIRE_SERVER": server}, []
+    if server is None:
+        env["PYTHONPATH"] = HERE / "timer"
+    elif kind == "vllm":
+        flags = ["--weight-transfer-config", '{"backend": "weightwire"}']
+    options = {"load_format": server and "weightwire", "dtype": "bfloat16"}
+    started = servers.start(kind, folder, env=env, flags=flags, **options)
+    try:
+        yield started.ready()
+    finally:
+        started.kill()
+
+
+def rank_of(replica):
+    return fleet.status(replica.url, api_key=replica.api_key)[0].ranks[0]
+
+
+def whole_seconds(replica):
+    return float("".join(WHOLE.findall(replica.log)[0]))
+
+
+def worker(name):
+    return Worker(f"benchmarks.engines.ends:{name}", env={"PYTHONPATH": str(HERE.parents[1])})
+
+
+def measure(kind, folder, rounds):
+    times = defaultdict(list)
+    with ExitStack() as stack:
+        server = stack.enter_context(ww.serve()).address
+        source = stack.enter_context(engine(kind, folder, server))
+        eventually(lambda: rank_of(source)["offers"])
+        client, rank = stack.enter_context(ww.connect(server)), rank_of(source)
+        name = rank["model"], rank["version"]
+        tensors = dict(client.describe(*name).tensors)
+        (trainer := stack.enter_context(worker("Trainer"))).call("start", server, str(folder))
+        for number in range(rounds):
+            note(f"{kind}: round {number + 1} of {rounds}")
+            with engine(kind, folder) as stock:
+                times["stock"].append(sum(map(float, re.findall(r"spent (\S+) s", stock.log))))
+                times["stock, whole"].append(whole_seconds(stock))
+                expected = stock.tokens(PROMPT)
+            for case in ("pull", "huge"):
+                with worker("Reader") as reader:
+                    times[case].append(reader.call("pull", server, *name, tensors, case == "huge"))
+            with engine(kind, folder, server) as replica:
+                load = rank_of(replica)["load"]
+                assert {each["transport"] for each in load["sources"]} == {"local"}, load
+                assert replica.tokens(PROMPT) == expected
+                times["peer"].append(load["seconds"])
+                times["peer, whole"].append(whole_seconds(replica))
+                for step in range(UPDATES_PER_ROUND):
+                    trainer.call("step", "policy", version := f"{number}.{step}")
+                    (report,) = fleet.update(
+                        replica.url, "policy", version, api_key=replica.api_key
+                    )
+                    times["pause"].append(report.paused_seconds)
+                    assert (replica.tokens(PROMPT) == expected) == bool(step % 2)
+                    times["copy"].append(trainer.call("copy"))
+                note("\n".join(line for line in replica.log.splitlines() if "weightwire: " in line))
+    return {case: statistics.median(seconds) for case, seconds in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--engine", choices=servers.ENGINES, action="append")
+    parser.add_argument("--model", choices=("llama", "smollm2"), action="append")
+    arguments, rows = parser.parse_args(), []
+    os.environ.update(UCX_NET_DEVICES="lo")
+    with tempfile.TemporaryDirectory() as scratch:
+        for model in arguments.model or ("llama", "smollm2"):
+            folder = save_llama(scratch) if model == "llama" else download.smollm2()
+            for kind in arguments.engine or servers.ENGINES:
+                took = measure(kind, folder, arguments.rounds)
+                cells = [f"{took[case]:.3f} s" for case in COLUMNS.values()]
+                rows.append([kind, model, *cells, *(f"{took[a] / took[b]:.2f}" for a, b in RATIOS)])
+    head = ["Engine", "Model", *COLUMNS, *(f"{a} / {b}" for a, b in RATIOS)]
+    for row in (head, ["---"] * len(head), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    main()
