@@ -24,6 +24,12 @@ def require_whole(
     version: Version, plan: Plan, weights: Weights, checkpoint: Version | None
 ) -> None:
     what = str(version)
+    if plan.out_of_reach and weights.homes:
+        raise LayoutMismatch(
+            f"The engine's loader holds on to {plan.out_of_reach!r}, so an update would miss it: "
+            f"restart the engine at {what}"
+        )
+    _require_apart(version, plan, weights.blueprint)
     if checkpoint is not None:
         base = checkpoint.catalog
         _require_alike(what, plan, base)
@@ -32,13 +38,7 @@ def require_whole(
             return
         baseline = weights.plan_for(base)
         if not (baseline.failure or plan.failure):
-            short = set(baseline.covered - plan.covered)
-            missing &= baseline.used
-            missing -= {
-                name
-                for name, places in baseline.written.items()
-                if short.isdisjoint(place.block for place in places)
-            }
+            missing = (missing & baseline.used) - _made_up_for(plan, baseline)
         elif not baseline.failure:
             missing &= baseline.used
         if missing:
@@ -69,6 +69,38 @@ def gaps(plan: Plan, blueprint: Blueprint) -> list[str]:
             sizes[raw.place.block] = max(sizes[raw.place.block], raw.place.nbytes)
     short = [blueprint.blocks[number] for number in sizes - filled]
     return [] if plan.failure else [repr(block.path) for block in short if block.is_parameter]
+
+
+def _made_up_for(plan: Plan, baseline: Plan) -> set[str]:
+    """The checkpoint's names whose memory the version fills, as fused or tied tensors do."""
+    short = set(baseline.covered - plan.covered)
+    # A weight may fill its place as well without the scale that it should be multiplied by.
+    shared = {p for name in baseline.written.keys() & plan.catalog for p in baseline.written[name]}
+    return {
+        name
+        for name, places in baseline.written.items()
+        if short.isdisjoint(place.block for place in places)
+        and (name not in baseline.computed or shared.isdisjoint(places))
+    }
+
+
+def _require_apart(version: Version, plan: Plan, blueprint: Blueprint) -> None:
+    """Frozen tensors come in a pull of their own, which would write over a tied or fused one."""
+    frozen = plan.direct.keys() - version.catalog.keys()
+    if not frozen:
+        return
+    taken = {place for name in plan.direct.keys() - frozen for place in plan.written[name]}
+    overfull = {n for n, size in plan.covered.items() if size > blueprint.blocks[n].nbytes}
+    clashing = [
+        repr(name)
+        for name in sorted(frozen, key=layer_order)
+        if any(place in taken or place.block in overfull for place in plan.written[name])
+    ]
+    if clashing:
+        raise LayoutMismatch(
+            f"Tensors of {version} take the place of {first_few(clashing)}, which it calls frozen: "
+            'narrow the patterns in its "frozen"'
+        )
 
 
 def _require_alike(what: str, plan: Plan, base: Catalog) -> None:

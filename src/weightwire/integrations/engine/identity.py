@@ -18,12 +18,14 @@ _CHOOSES_KERNELS = re.compile(
     "USE_|ENABLE|DISABLE|FORCE|BACKEND|KERNEL|MOE|GEMM|FP[48]|QUANT|MARLIN|AITER|PAD|INVARIANT"
 )
 _IS_LOCAL = re.compile("DIR|PATH|PORT|HOST|LOG|CACHE|METRIC|TIMEOUT|SERVICE|LORA")
+_HOLD_METHODS = ("quant_method", "scheme")
 _DEPTH_OF_CHOICES = 3
 
 
 def variant_of(weights: Weights) -> str:
     engine, blueprint = weights.engine, weights.blueprint
-    methods = (vars(module).get("quant_method") for module in blueprint.reach.modules.values())
+    modules = blueprint.reach.modules.values()
+    methods = (vars(module).get(name) for module in modules for name in _HOLD_METHODS)
     facts = [
         dict(engine.identity()),
         torch.__version__,
@@ -58,9 +60,10 @@ def _choices(reach: Reach, value: object, depth: int = _DEPTH_OF_CHOICES) -> Ite
     """A method's kernels and switches. Its numbers are sizes of batches, and devices."""
     if reach.is_end(value) or reach.is_root(value) or isinstance(value, torch.Tensor):
         return
-    yield type(value).__qualname__
+    yield getattr(value, "__qualname__", type(value).__qualname__)
     for key, item in members(value)[1] if depth else ():
-        if isinstance(item, bool | enum.Enum | type | torch.dtype):
+        is_word = isinstance(item, str) and item.isidentifier()  # Not a path, or a device.
+        if is_word or isinstance(item, bool | enum.Enum | type | torch.dtype):
             yield f"{type(value).__qualname__}.{key}={item}"
         else:
             yield from _choices(reach, item, depth - 1)

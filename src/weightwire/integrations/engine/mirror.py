@@ -37,7 +37,7 @@ class Mirror:
         """A new block for the model, with what has arrived for it."""
         block = self._blueprint.blocks[number]
         if number not in self.blocks:
-            is_loaded = number in self.plan.covered
+            is_loaded = number in self.plan.covered or number in self.plan.altered
             memory = self._blueprint.new_block(number, is_loaded=is_loaded)
             self.plan.zero_padding({number: memory})
             return memory

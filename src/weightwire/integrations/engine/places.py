@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -67,6 +68,19 @@ def parts_of(target: Place, source: Place, whole: Sequence[int]) -> list[Part] |
 
     `None` if it cannot be said so.
     """
+    block, dtype, shape, stride, offset = target
+    parts = _parts_of(Place(0, dtype, shape, stride, 0), source, tuple(whole))
+    return parts and [
+        Part(Place(block, dtype, place.shape, place.stride, offset + place.offset), corner)
+        for place, corner in parts
+    ]
+
+
+@lru_cache(maxsize=64)  # Thousands of experts are copied alike.
+def _parts_of(target: Place, source: Place, whole: tuple[int, ...]) -> list[Part] | None:
+    last = zip(reversed(source.shape), reversed(target.shape), strict=False)
+    if len(source.shape) > len(target.shape) or any(a != b and a != 1 for a, b in last):
+        return None  # torch refuses it.
     if not target.nbytes:
         return []
     axes = [

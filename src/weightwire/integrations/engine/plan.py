@@ -13,6 +13,8 @@ from weightwire.integrations.engine.places import Part, Place
 from weightwire.integrations.engine.probes import Catalog
 from weightwire.memory.shard import Shard
 
+Copy = tuple[str, Place, tuple[int, ...]]  # A name, a view of it, the target's shape.
+
 
 @dataclass(eq=False)
 class Plan:
@@ -24,6 +26,16 @@ class Plan:
     indirect: set[int] = field(default_factory=set)
     """The blocks that only the loader itself can fill."""
     written: dict[str, set[Place]] = field(default_factory=dict)
+    computed: set[str] = field(default_factory=set)
+    """Those of `streamed` whose values are not simply copied."""
+    altered: set[int] = field(default_factory=set)
+    """The blocks that the loader writes in other ways than by copying a name."""
+    side_effects: set[int] = field(default_factory=set)
+    """The storages that it writes and that are not blocks, such as a derived buffer's."""
+    copies: set[Copy] | None = None
+    """All that it copied, if the trace had to guess a value. The replay must then do the same."""
+    out_of_reach: str = ""
+    """A parameter that it reaches by a way that cannot be led to new memory."""
     zeroed: list[Place] = field(default_factory=list)
     replays: bool = False
     """Whether the loader must run, for its side effects or for `streamed`."""

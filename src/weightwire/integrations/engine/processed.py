@@ -17,13 +17,13 @@ from weightwire.errors import LayoutMismatch, first_few
 from weightwire.integrations.engine.blueprint import ABSENT, SMALL_BYTES, Snapshot
 from weightwire.integrations.engine.identity import digest
 from weightwire.integrations.engine.places import Place, bytes_of, storage_id
-from weightwire.integrations.engine.reach import SCALARS, members
+from weightwire.integrations.engine.reach import SCALARS, is_plain, members
 from weightwire.integrations.engine.weights import Weights
-from weightwire.memory.tensors import fault_of
 
 _LEAST_ADDRESS = 1 << 40
 _MOST_COMPRESSION = 32  # From float32 to one bit.
 _MAX_DEPTH = 8
+_MARKS = (bool, int, float, str, type(None))
 _SEE_THROUGH = (dict, list, tuple, set, frozenset, types.FunctionType, types.MethodType)
 
 
@@ -31,26 +31,41 @@ class Processed:
     """Of a model that has just been post-processed."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self._own = weights.own_tensors(with_rewritten=True)
+        self._weights, blueprint = weights, weights.blueprint
+        self._derived = _derived(weights)
+        # What the engine has added since, such as its KV cache, is not part of the weights.
+        paths, found = weights.homes.keys() | self._derived.values(), blueprint.reach.walk().tensors
+        self._own = {path: t for path, t in found.items() if path in paths and is_plain(t)}
         self.tensors, self._layout = _spans(self._own)
         self._floats: dict[str, tuple[dict[Any, Any], Any]] = {}
+        self._marks: list[tuple[int, str, str | int, object]] = []
         self._opaque: list[str] = []
         self._facts: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        seen = set[int]()
-        for path, holder, key in _changes(weights, weights.unprocessed, weights.loaded):
-            self._describe(path, holder, key, holder.get(key, ABSENT), seen, _MAX_DEPTH)
+        self._seen = set[int]()
+        for number, key, path, value in _changes(weights, weights.unprocessed, weights.loaded):
+            self._describe(path, value, blueprint.containers[number], key)
+        built = {
+            (key, id(value)) for raw in blueprint.raws for key, value in raw.attributes.items()
+        }
+        for path, tensor in self._own.items():
+            for key, value in vars(tensor).items():
+                if not (callable(value) or (key, id(value)) in built):
+                    self._describe(f"{path}.{key}", value, vars(tensor), key)
+        for number, key, path, value in _changes(weights, blueprint.built, weights.unprocessed):
+            if type(key) in (str, int) and type(value) in _MARKS:
+                mark = [value.hex()] if type(value) is float else value
+                self._marks.append((number, blueprint.paths[number], key, mark))
+            else:  # Its names and sets are accounts of what has come, and a replica needs none.
+                self._describe(path, value, only_numbers=True)
 
     def notes(self) -> dict[str, Any]:
         """For the variant's metadata."""
-        weights = self._weights
-        by_loader = {
-            path: holder[key]
-            for path, holder, key in _changes(weights, weights.blueprint.built, weights.unprocessed)
-            if type(holder.get(key)) in (bool, int, str)
+        return {
+            "form": self._form(),
+            "floats": [float(holder[key]).hex() for holder, key in self._float_holders()],
+            "by_loader": self._marks,
+            "derived": list(self._derived),
         }
-        floats = [float(holder[key]).hex() for holder, key in self._floats.values()]
-        return {"form": self._form(), "floats": floats, "by_loader": by_loader}
 
     def for_serving(self) -> dict[str, Tensor]:
         """Small ones may be a kernel's scratch space, so peers get them as they are now."""
@@ -64,8 +79,10 @@ class Processed:
         ours, theirs = self._form(), notes["form"]
         if unlike := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
             raise LayoutMismatch(f"post-processing depends on the weights, in {first_few(unlike)}")
-        for (holder, key), value in zip(self._floats.values(), notes["floats"], strict=True):
+        for (holder, key), value in zip(self._float_holders(), notes["floats"], strict=True):
             holder[key] = float.fromhex(value)
+        # Or they would pass for the engine's later changes, which outlast an update.
+        self._weights.loaded = self._weights.blueprint.snapshot()
 
     def why_not_portable(self) -> str:
         """Where some of the weights may be out of our sight, if anywhere."""
@@ -83,43 +100,78 @@ class Processed:
         return f"{first_few(self._opaque)} cannot be looked into" if self._opaque else ""
 
     def _form(self) -> dict[str, str]:
-        return {"tensors": self._layout} | {key: digest(each) for key, each in self._facts.items()}
+        facts = {key: digest(sorted(each)) for key, each in self._facts.items()}
+        return facts | {"tensors": self._layout}
+
+    def _float_holders(self) -> list[tuple[dict[Any, Any], Any]]:
+        return [self._floats[path] for path in sorted(self._floats)]
 
     def _describe(
-        self, path: str, holder: object, key: Any, value: object, seen: set[int], depth: int
+        self,
+        path: str,
+        value: Any,
+        holder: object = None,
+        key: Any = None,
+        depth: int = _MAX_DEPTH,
+        *,
+        only_numbers: bool = False,
     ) -> None:
-        reach, facts = self._weights.blueprint.reach, self._facts[path.rpartition(".")[2]]
+        reach = self._weights.blueprint.reach
         if isinstance(value, Tensor):
             self._opaque += [repr(path)] if value.layout != torch.strided else []
-            if not fault_of(value):
+            if is_plain(value):
                 return
-        if type(value) is float and isinstance(holder, dict):
-            self._floats[path] = holder, key
-            facts.append((path, "float"))
-        elif isinstance(value, (*SCALARS, type)):
-            facts.append((path, value.name if isinstance(value, enum.Enum) else repr(value)))
+        if type(value) is float and isinstance(holder, dict) and not only_numbers:
+            self._floats[path], fact = (holder, key), "float"
+        elif isinstance(value, (*SCALARS, type, torch.Size)):
+            fact = value.name if isinstance(value, enum.Enum) else repr(value)
         else:
-            facts.append((path, getattr(value, "__qualname__", type(value).__qualname__)))
-            if value is ABSENT or reach.is_end(value) or reach.is_root(value) or id(value) in seen:
-                return
-            seen.add(id(value))
-            container, items = members(value)
-            inside = list(items)
-            if not (container is not None or inside or _is_see_through(value)):
-                self._opaque.append(repr(path))
-            for inner, item in inside if depth else ():
-                self._describe(f"{path}/{inner}", container, inner, item, seen, depth - 1)
+            fact = getattr(value, "__qualname__", type(value).__qualname__)
+        if isinstance(value, int | float) or not only_numbers:
+            self._facts[path.rpartition(".")[2].partition("/")[0]].append((path, fact))
+        if value is ABSENT or reach.is_end(value) or reach.is_root(value):
+            return
+        if id(value) in self._seen:
+            return
+        if type(value) is not tuple:  # Equal tuples may be one object, by chance.
+            self._seen.add(id(value))
+        container, items = members(value)
+        inside = list(items)
+        if isinstance(value, set | frozenset) and not only_numbers:
+            inside = [("", item) for item in value]
+        if not (container is not None or inside or _is_see_through(value)) or (
+            inside and not depth
+        ):
+            return self._opaque.append(repr(path))
+        for inner, item in inside:
+            at = f"{path}/{repr(inner) if isinstance(inner, (*SCALARS, tuple)) else ''}"
+            self._describe(at, item, container, inner, depth - 1, only_numbers=only_numbers)
 
 
 def adopt_loaders_marks(weights: Weights, notes: Mapping[str, Any]) -> None:
-    """What the other replica's `load_weights` noted on the modules, for ours has not run."""
+    """What the other replica's `load_weights` did beside the blocks, for ours has not run."""
     blueprint = weights.blueprint
-    containers = dict(zip(blueprint.paths, blueprint.containers, strict=True))
-    for path, value in notes["by_loader"].items():
-        owner, _, key = path.rpartition(".")
-        if not isinstance(container := containers.get(owner), dict):
-            raise LayoutMismatch(f"its loader made {path!r}, which has no place here")
-        container[key] = value
+    for number, path, key, mark in notes["by_loader"]:
+        if blueprint.paths[number : number + 1] != [path]:
+            raise LayoutMismatch(f"its loader made {key!r} in {path!r}, which has no place here")
+        container: Any = blueprint.containers[number]
+        container[key] = float.fromhex(mark[0]) if isinstance(mark, list) else mark
+    others = list(blueprint.others.values())
+    weights.rewritten.update(storage_id(others[number]) for number in notes["derived"])
+
+
+def _derived(weights: Weights) -> dict[int, str]:
+    """Those of the blueprint's other tensors that loading writes, by their numbers."""
+    # Only the trace sees what a loader does in its threads. Without one, any may be among them.
+    plan = weights.plan
+    written = weights.rewritten | (plan.side_effects if plan else set())
+    is_unknown = bool(plan and plan.failure)
+    return {
+        number: path
+        for number, (path, tensor) in enumerate(weights.blueprint.others.items())
+        if is_plain(tensor)
+        and (storage_id(tensor) in written or (is_unknown and tensor.nbytes <= SMALL_BYTES))
+    }
 
 
 def _is_see_through(value: object) -> bool:
@@ -128,17 +180,14 @@ def _is_see_through(value: object) -> bool:
 
 def _changes(
     weights: Weights, before: Snapshot, after: Snapshot
-) -> Iterator[tuple[str, dict[Any, Any], Any]]:
-    """The path of each attribute that differs, and where it is now. Tensors have their layout."""
-    blueprint = weights.blueprint
-    for number, key in blueprint.differences(before, after):
-        holder, value = blueprint.containers[number], key is not ABSENT and after[number].get(key)
-        if isinstance(holder, dict) and value is not Tensor and not _is_plain(value):
-            yield f"{blueprint.paths[number]}.{key}", holder, key
-
-
-def _is_plain(value: object) -> bool:
-    return isinstance(value, Tensor) and not fault_of(value)
+) -> Iterator[tuple[int, Any, str, Any]]:
+    """Each container's number, key, path and new value that differs. Tensors have their layout."""
+    paths = weights.blueprint.paths
+    for number, key in weights.blueprint.differences(before, after):
+        if key is ABSENT:
+            yield number, key, paths[number], after[number]
+        elif (value := after[number].get(key, ABSENT)) is not Tensor and not is_plain(value):
+            yield number, key, f"{paths[number]}.{key}", value
 
 
 def _spans(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
