@@ -136,15 +136,7 @@ class ColdStart:
             log.warning("The checkpoint leaves part of %s unfilled.", first_few(unfilled))
         weights.plan = plan
         mirror = Mirror(blueprint, plan, "cpu") if self._is_deferred else None
-        blocks = mirror.blocks if mirror else blueprint.live_blocks()
-        plan.zero_padding(blocks)
-        with ExitStack() as held:  # Until then it relays to those who start with it.
-            for part, names in recipe.parts:
-                if views := plan.views(blocks, names):
-                    holding = held.enter_context(self._supply.fill(part, views))
-                    self.stocks.append(stock_in_model(weights, holding, names))
-                    self.outcome.add(holding.report, "the checkpoint's tensors")
-        del blocks, views
+        self._pull_direct(recipe, plan, mirror.blocks if mirror else blueprint.live_blocks())
         reload = mirror and Reload(weights, mirror.on_device, plan.indirect)
         result = plan.result
         if plan.replays:
@@ -155,6 +147,16 @@ class ColdStart:
         self.recipe = recipe
         if not weights.is_plain_for(plan):
             self.stocks += processed_stock(self._supply, weights, recipe, self.variant)()
+
+    def _pull_direct(self, recipe: Recipe, plan: Plan, blocks: dict[int, Tensor]) -> None:
+        """Nothing of this may outlive it, or post-processing could not free what it replaces."""
+        plan.zero_padding(blocks)
+        with ExitStack() as held:  # Until then it relays to those who start with it.
+            for part, names in recipe.parts:
+                if views := plan.views(blocks, names):
+                    holding = held.enter_context(self._supply.fill(part, views))
+                    self.stocks.append(stock_in_model(self._weights, holding, names))
+                    self.outcome.add(holding.report, "the checkpoint's tensors")
 
     def _streamed(self, recipe: Recipe, plan: Plan) -> Iterator[tuple[str, Tensor]]:
         parts = [(version, names & plan.streamed) for version, names in recipe.parts]

@@ -70,9 +70,7 @@ class Control:
         if step == "apply":
             self.rank.apply(model, version)
             return {}
-        update = self.rank.update
-        if step == "prefetch" and update is (update := self.rank.prefetch(model, version, timeout)):
-            update.check_name_again()
+        update = self.rank.update if step == "poll" else self.rank.prefetch(model, version, timeout)
         if update is None or (update.version.name.model, update.version.name.version) != (
             model,
             version,

@@ -124,6 +124,7 @@ class Rank:
         self.version, self.is_torn, self.is_due = None, False, False
         if self._context is not None:
             self._context.offers.stocks, self._context.weights.plan = [], None
+            self._context.weights.was_written = True
 
     def close(self) -> None:
         self.withdraw()

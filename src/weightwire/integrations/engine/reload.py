@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from weightwire.errors import LayoutMismatch, first_few
 from weightwire.integrations.engine.blueprint import ABSENT
-from weightwire.integrations.engine.places import Place
+from weightwire.integrations.engine.places import Place, storage_id
+from weightwire.integrations.engine.reach import is_plain
 from weightwire.integrations.engine.weights import Weights, where
 from weightwire.memory.copies import copy_tensors
-from weightwire.memory.tensors import fault_of
 
 _PROCESS = "process_weights_after_loading"
 
@@ -33,7 +33,8 @@ class Reload:
         self._waiting: dict[int, list[tuple[Tensor, Place]]] = defaultdict(list)
         self._block_of: dict[int, int] = {}
         self._rehomed: dict[Place, str] = {}
-        for raw, tensor in zip(blueprint.raws, blueprint.rebuild(self._shape_only), strict=True):
+        self._in_homes = set(map(storage_id, weights.homes.values()))
+        for raw, tensor in zip(blueprint.raws, weights.rebuild(self._shape_only), strict=True):
             self._waiting[raw.place.block].append((tensor, raw.place))
             self._block_of[id(tensor)] = raw.place.block
         self._quantized = [m for m in blueprint.reach.modules.values() if _method_of(m)]
@@ -60,7 +61,7 @@ class Reload:
         self._make(set(self._waiting))
         homes = self._weights.homes
         now = self._weights.blueprint.reach.walk().tensors if homes else {}
-        if unlike := [repr(path) for path in homes if not self._rehome(path, now.get(path))]:
+        if unlike := [repr(path) for path in sorted(homes.keys() - self._rehome_all(now))]:
             raise LayoutMismatch(
                 f"With these weights, post-processing gives {first_few(unlike)} another form: "
                 "restart the engine at this version"
@@ -70,13 +71,21 @@ class Reload:
         self._make(self._blocks_in(layer, recurse=True))
         result = process(layer, *args)
         if self._weights.homes and (path := self._paths.get(id(layer))) is not None:
-            for inner, tensor in self._weights.blueprint.reach.walk({path: layer}).tensors.items():
-                self._rehome(inner, tensor)
+            self._rehome_all(self._weights.blueprint.reach.walk({path: layer}).tensors)
         return result
 
-    def _rehome(self, path: str, tensor: Tensor | None) -> bool:
-        if (home := self._weights.homes.get(path)) is None or tensor is None or fault_of(tensor):
-            return False
+    def _rehome_all(self, tensors: dict[str, Tensor]) -> set[str]:
+        """Returns the paths of those that are now at home."""
+        homes = self._weights.homes
+        found = {path: t for path, t in tensors.items() if path in homes and is_plain(t)}
+        for path, tensor in found.items():
+            # A later step may have made it a view of one that was already at home.
+            if storage_id(tensor) in self._in_homes and where(tensor) != where(homes[path]):
+                tensor.data = tensor.data.clone()
+        return {path for path, tensor in found.items() if self._rehome(path, tensor)}
+
+    def _rehome(self, path: str, tensor: Tensor) -> bool:
+        home = self._weights.homes[path]
         if (tensor.shape, tensor.dtype, tensor.device) != (home.shape, home.dtype, home.device):
             return False
         if where(tensor) != (place := where(home)) and home.numel():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from weightwire import storage
 from weightwire.client import Client
 from weightwire.errors import Conflict, InvalidInput, LayoutMismatch, WeightwireError
+from weightwire.fabric.place import network_id
 from weightwire.integrations.engine.probes import Catalog
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import checked_name, show
@@ -30,6 +32,7 @@ from weightwire.transfer.stream import stream
 
 log = logging.getLogger(__name__)
 
+_GLANCE_SECONDS = 1.0
 _T = TypeVar("_T")
 
 
@@ -119,6 +122,17 @@ class Supply(Client):
         except WeightwireError as error:
             log.debug("Could not describe %s: %s", version, error)
             return None
+
+    def is_superseded(self, version: Version) -> bool:
+        """Whether its name now stands for other bytes. The engine waits, so silence means no."""
+        if version.origin is not None:
+            return False
+        find = partial(self.node.directory.find, version.name, network_id(), "", 0, None)
+        try:
+            listed = in_background(torch.device("cpu"), find).result(_GLANCE_SECONDS).version
+        except (WeightwireError, TimeoutError):
+            return False
+        return bool(listed.record.content not in ("", version.content))
 
     def fill(
         self,

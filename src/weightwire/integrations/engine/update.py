@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from weightwire.errors import Conflict, InvalidInput, Unavailable, first_few
+from weightwire.errors import InvalidInput, first_few
 from weightwire.integrations.engine.coverage import require_whole
 from weightwire.integrations.engine.mirror import Mirror
 from weightwire.integrations.engine.offers import Offers, Stock, processed_stock, stock_in_model
@@ -57,18 +57,6 @@ class Update:
     def has_failed(self) -> bool:
         return self._step.done() and self._step.exception() is not None
 
-    def check_name_again(self) -> None:
-        """For one that has waited: meanwhile its name may have been given to other bytes."""
-
-        def check() -> None:
-            with suppress(Unavailable):  # Its publisher need not be there any more.
-                now = self._context.supply.described(Version(self.version.name), 0)
-                if now.content != self.version.content:
-                    raise Conflict(f"Other bytes are now published as {self.version}: try again")
-
-        if self.recipe is not None and self._step.done() and self.version.origin is None:
-            self._step = in_background(self._weights.engine.device, check)
-
     def advance(self, *, wait: bool) -> bool:
         """On the thread that runs the model. Says whether it is ready, or raises why it is not."""
         while wait or self._step.done():
@@ -98,7 +86,7 @@ class Update:
                 stock.holding = holding
             self._fetched = []
             return stocks, list
-        with keeping_later_changes(weights):
+        with weights.as_at_the_start(), keeping_later_changes(weights):
             reload = Reload(weights, mirror.on_device, plan.indirect)
             if plan.replays:  # With copies, for a loader may change what it is given.
                 order = sorted(plan.streamed, key=layer_order)
@@ -113,8 +101,15 @@ class Update:
         return stocks, processed_stock(context.supply, weights, self.recipe, context.variant)
 
     def is_stale(self) -> bool:
-        """Whether it counts on frozen tensors that the model no longer has."""
-        return bool(self._kept) and self._context.intact is None
+        """Since it was made, the model may have been written, or its name given to other bytes."""
+        if self.recipe is None:
+            return False
+        return (
+            (bool(self._kept) and self._context.intact is None)
+            or (self._is_plain and not self._weights.is_plain_for(self._plan_made))
+            or self._weights.was_written
+            or self._context.supply.is_superseded(self.version)
+        )
 
     def discard(self) -> None:
         """Once its buffers are no longer being written."""
@@ -132,6 +127,9 @@ class Update:
 
     def _plan(self, base: Version | None) -> None:
         context, weights = self._context, self._weights
+        if weights.was_written:
+            weights.adopt_present_tensors()
+            context.offers.altered = ""
         if altered := context.offers.altered or first_few(weights.moved()):
             raise InvalidInput(
                 f"The engine has changed {altered} since it loaded them, and an update would not "
@@ -140,7 +138,12 @@ class Update:
         recipe = Recipe.of(self.version, base)
         plan = self._plan_made = weights.plan_for(recipe.catalog)
         require_whole(self.version, plan, weights, base)
-        is_plain = weights.is_plain_for(plan)
+        is_plain = self._is_plain = weights.is_plain_for(plan)
+        if not is_plain and (tables := weights.unrepeatable()):
+            raise InvalidInput(
+                f"Loading changes {first_few(tables)} in a way that cannot be repeated: restart "
+                "the engine at the version"
+            )
         blocks = weights.blueprint.live_blocks() if is_plain else None
         self.recipe = recipe
         self._step = in_background(weights.engine.device, lambda: self._fetch(recipe, plan, blocks))

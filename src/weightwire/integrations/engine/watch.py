@@ -13,17 +13,21 @@ from weightwire.integrations.engine.places import Place, storage_id
 from weightwire.integrations.engine.probes import aten, reads_only_shapes, tensors_in, written_by
 from weightwire.memory.tensors import is_ordinary
 
+_OVERWRITES = (aten.copy_, aten.fill_, aten.zero_)
+_MAY_WRITE = frozenset(("data_ptr", "numpy", "__array__", "__dlpack__"))
+
 
 class Seen(NamedTuple):
     """Storages."""
 
     used: set[int]
     written: set[int]
+    read_first: set[int]
 
 
 @contextmanager
 def watching() -> Iterator[Seen]:
-    seen = Seen(set(), set())
+    seen = Seen(set(), set(), set())
     with _Operations(seen), _Escapes(seen):
         yield seen
 
@@ -40,11 +44,16 @@ class _Operations(TorchDispatchMode):
         if reads_only_shapes(func) or (func is aten.copy_.default and _is_onto_itself(args[:2])):
             return func(*args, **kwargs)
         used = _storages(tensors_in(args, kwargs))
-        self._seen.written.update(_storages(written_by(func, args, kwargs)))
+        written = _storages(written_by(func, args, kwargs))
         result = func(*args, **kwargs)
         # In inference mode `to` and `reshape` arrive whole, and count as views though they copy.
         if not (func.is_view and used.issuperset(_storages(tensors_in(result, None)))):
+            overwrites = func.overloadpacket in _OVERWRITES or "out" in kwargs
+            self._seen.read_first.update(
+                (used - written if overwrites else used) - self._seen.written
+            )
             self._seen.used.update(used)
+            self._seen.written.update(written)
         return result
 
 
@@ -62,9 +71,6 @@ class _Escapes(TorchFunctionMode):
             self._seen.used.update(storages := _storages(list(args[:1])))
             self._seen.written.update(storages if name in _MAY_WRITE else ())
         return func(*args, **(kwargs or {}))
-
-
-_MAY_WRITE = frozenset(("data_ptr", "numpy", "__array__", "__dlpack__"))
 
 
 def _storages(tensors: list[Tensor]) -> set[int]:

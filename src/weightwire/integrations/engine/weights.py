@@ -7,14 +7,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from weightwire.errors import first_few
 from weightwire.integrations.engine.base import Engine
-from weightwire.integrations.engine.blueprint import Blueprint, Snapshot
-from weightwire.integrations.engine.places import Place, storage_id
+from weightwire.integrations.engine.blueprint import ABSENT, SMALL_BYTES, Blueprint, Snapshot
+from weightwire.integrations.engine.places import Place, bytes_of, storage_id
 from weightwire.integrations.engine.plan import Plan
 from weightwire.integrations.engine.probes import Catalog
 from weightwire.integrations.engine.reach import is_plain
 from weightwire.integrations.engine.trace import trace
 from weightwire.integrations.engine.watch import Seen, watching
+from weightwire.memory.copies import copy_tensors
 
 _PLANS_KEPT = 3  # The checkpoint's, the trainer's, and a refused one.
 
@@ -30,20 +32,31 @@ class Weights:
         """The tensors that loading made, whose addresses captured graphs depend on."""
         self.rewritten: set[int] = set()
         """The storages that loading has written."""
+        self.was_written = False
+        """By the engine itself, since the last update was planned."""
         self.is_tracing = False
         self.unprocessed: Snapshot = []
         self.loaded: Snapshot = []
         self._first: Snapshot = []
         self._processed: set[int] = set()  # The blocks that post-processing reads or writes.
         self._plans: list[Plan] = []
-        self._others = set(map(storage_id, _plain(self.blueprint.others).values()))
+        others = {storage_id(t): (path, t) for path, t in _plain(self.blueprint.others).items()}
+        self._others = {storage: path for storage, (path, _) in others.items()}
+        self._first_bytes = {
+            storage: (memory, memory.to("cpu", copy=True))
+            for storage, (_, tensor) in others.items()
+            if len(memory := bytes_of(tensor)) <= SMALL_BYTES
+        }
+        self._read_first: set[int] = set()
+        self._in_inference_mode = torch.is_inference_mode_enabled()
 
     def plan_for(self, catalog: Catalog) -> Plan:
         """On the thread that runs the model."""
         plan = next((plan for plan in self._plans if plan.catalog == catalog), None)
         try:
             self.is_tracing = True
-            plan = plan or trace(self.engine, self.blueprint, catalog)
+            with self.as_at_the_start():
+                plan = plan or trace(self.engine, self.blueprint, catalog)
         finally:
             self.is_tracing = False
         self._plans = [plan, *(other for other in self._plans if other is not plan)][:_PLANS_KEPT]
@@ -62,8 +75,31 @@ class Weights:
     @contextmanager
     def watched(self) -> Iterator[Seen]:
         with self.engine.scope(), watching() as watch:
-            yield watch
-        self.rewritten |= watch.written
+            try:
+                yield watch
+            finally:
+                self._read_first |= watch.read_first - self.rewritten
+                self.rewritten |= watch.written
+
+    @contextmanager
+    def as_at_the_start(self) -> Iterator[None]:
+        """Tensors made in and out of inference mode cannot stand for each other."""
+        with torch.inference_mode(self._in_inference_mode), torch.no_grad():
+            yield
+
+    def unrepeatable(self) -> list[str]:
+        """The large tables that loading has computed from their own first values."""
+        lost = (self._others.keys() & self.rewritten & self._read_first) - self._first_bytes.keys()
+        return [repr(self._others[storage]) for storage in lost]
+
+    def rebuild(self, data_of: Callable[[Place], Tensor]) -> list[Tensor]:
+        """As `Blueprint.rebuild`, and what loading wrote beside the parameters is undone too."""
+        if lost := self.unrepeatable():
+            raise RuntimeError(
+                f"Loading has changed {first_few(lost)} for good: restart the engine"
+            )
+        copy_tensors([self._first_bytes[s] for s in self._first_bytes.keys() & self.rewritten])
+        return self.blueprint.rebuild(data_of)
 
     def process(self, process: Callable[[], None]) -> None:
         """For the first time. It is watched, to learn whether updates must repeat it."""
@@ -104,7 +140,7 @@ class Weights:
                 )
             return place.over(blocks[number])
 
-        blueprint.rebuild(data_of)
+        self.rebuild(data_of)
 
     def note_unprocessed(self) -> None:
         """Without its tensors, which post-processing means to free."""
@@ -115,9 +151,22 @@ class Weights:
 
     def own_tensors(self, *, with_rewritten: bool = False) -> dict[str, Tensor]:
         """Those that come from the checkpoint, or were made after the model was built."""
-        others = self._others - self.rewritten if with_rewritten else self._others
+        others = self._others.keys() - self.rewritten if with_rewritten else self._others.keys()
         tensors = _plain(self.blueprint.reach.walk().tensors)
         return {path: t for path, t in tensors.items() if storage_id(t) not in others}
+
+    def adopt_present_tensors(self) -> None:
+        """The engine's own reload may have replaced some, and it now runs with those."""
+        now = _plain(self.blueprint.reach.walk().tensors)
+        self.homes = {path: now[path].detach() for path in self.homes if path in now}
+        blueprint, self.was_written = self.blueprint, False
+        loaded, present = [copy.copy() for copy in self.loaded], blueprint.snapshot()
+        for number, key in blueprint.differences(blueprint.built, self.loaded):
+            if key is ABSENT:
+                loaded[number] = present[number]
+            elif key in present[number]:
+                loaded[number][key] = present[number][key]
+        self.loaded = loaded
 
     def moved(self) -> list[str]:
         """The tensors that the engine has replaced since it loaded them."""
