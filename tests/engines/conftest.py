@@ -4,7 +4,24 @@ import shlex
 
 import pytest
 
-from tests.engines.support import servers
+import weightwire as ww
+
+pytest.register_assert_rewrite("tests.engines.support")
+
+from tests.engines.support import servers  # noqa: E402
+from tests.engines.support.sites import Site  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(kind): a case that the other engine does not have")
+
+
+def pytest_collection_modifyitems(items):
+    def is_wanted(item):
+        only = item.get_closest_marker("only")
+        return only is None or item.callspec.params["kind"] in only.args
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,21 +29,28 @@ def _loopback_only():
     servers.require_loopback_only()
 
 
-def _killing_new_servers():
+def _killing_new_servers(value=None):
     before = len(servers.started)
-    yield
+    yield value
     while len(servers.started) > before:
         servers.started.pop().kill()
 
 
-# A module's fixtures are set up before a test's, so their engines outlive the test.
-_servers_of_module = pytest.fixture(_killing_new_servers, scope="module", autouse=True)
-_servers_of_test = pytest.fixture(_killing_new_servers, autouse=True)
-
-
 @pytest.fixture(scope="module", params=servers.ENGINES)
 def kind(request):
-    return request.param
+    yield from _killing_new_servers(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _servers_of_test():
+    """A module's fixtures are set up before a test's, so their engines outlive the test."""
+    yield from _killing_new_servers()
+
+
+@pytest.fixture(scope="module")
+def site(kind, tmp_path_factory):
+    with ww.serve() as coordinator, ww.connect(coordinator.address, name="trainer") as client:
+        yield Site(kind, coordinator.address, client, tmp_path_factory.mktemp(kind))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -105,14 +105,16 @@ def site_of(server, connect, model, tmp_path, monkeypatch):
         yield lambda *kinds: Site(kinds, tmp_path, connect(), model, stack)
 
 
-@pytest.mark.parametrize("kind", quirks.ALL)
-def test_every_way_to_the_weights_equals_a_plain_load(site_of, kind):
-    site = site_of(kind)
+@pytest.mark.parametrize("name", quirks.MODELS)
+def test_every_way_to_the_weights_equals_a_plain_load(site_of, name):
+    site = site_of(*(kinds := quirks.MODELS[name]))
     first, second = site.start(), site.start()
     for rank in (first, second):
         site.check(rank, site.checkpoint)
-    assert first._context.weights.plan.streamed == {f"layers.0.{name}" for name in kind.streams}
-    assert (first.outcome.form, second.outcome.form) == (SHARDS, kind.second)
+    assert first._context.weights.plan.streamed == {
+        f"layers.{number}.{own}" for number, kind in enumerate(kinds) for own in kind.streams
+    }
+    assert (first.outcome.form, second.outcome.form) == (SHARDS, kinds[0].second)
 
     versions = {"a": site.publish("a", 1), "b": site.publish("b", 2)}
     for rank, order in ((first, "aba"), (second, "b")):

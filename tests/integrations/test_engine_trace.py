@@ -51,7 +51,7 @@ def any_steps(draw, tensor):
         *([("unfold", 0, 2, 1)] if tensor.ndim and len(tensor) > 1 else []),
     ]
     computing = [("neg",), ("_neg_view",)]
-    computing += [("view", torch.int16)] * (tensor.dtype == torch.float16)
+    computing += [("view", torch.int16)] * (tensor.dtype == torch.half and not tensor.is_neg())
     return draw(views(tensor) | st.sampled_from(others * 3 + computing))
 
 

@@ -604,7 +604,7 @@ class TransposesLater(Processing):
         self.weight = frozen(self.weight.t())
 
 
-# Those that an update must refuse, or that fail loudly.
+# Those that cannot be updated, or not be loaded by a trace.
 
 
 class HoldsItsParameter(Layer, listed=False):
@@ -631,3 +631,17 @@ class FlipsByAFlag(Layer, listed=False):
             self.flips = bool(tensor)
         else:
             super().load(name, tensor.t() if self.flips else tensor)
+
+
+# For speed, those that cannot hide each other's faults share a model.
+MODELS = {
+    "copying": [Plain, Fused, Interleaved, TransposedExperts, MappedExperts, PaddedVocabulary],
+    "sharing": [Tied, ViewMadeAtBuild, CachesItsParameters],
+    "computing": [InInferenceMode, Composed, CountsItsShards, Latent, Accumulates, Dequantizes],
+    "deriving": [DerivedNorm, DerivedInAThread, DerivedUnlessOnMeta, ClearsWhatItDerives],
+    "keeping": [KeepsAViewOfItsParameter, KeepsWhatItIsGiven, ReplacesItsParameter],
+    "quantizing": [Requantizes, CacheScales, Repacks, HidesTensors, WrapsItsScales],
+    "later": [AbsorbsLater, ReplacesLater, TransposesLater],
+}
+_SHARING = {kind for kinds in MODELS.values() for kind in kinds}
+MODELS |= {kind.__name__: [kind] for kind in ALL if kind not in _SHARING}

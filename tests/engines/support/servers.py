@@ -13,6 +13,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from tests.engines.rigs.common import rig_probe
 from tests.engines.support.models import NEW_TOKENS, PROMPTS
 from tests.support.waiting import eventually
 
@@ -78,6 +79,8 @@ class Server:
         *,
         load_format=None,
         tp=1,
+        pp=1,
+        ep=False,
         dp=1,
         flags=(),
         env=None,
@@ -87,7 +90,7 @@ class Server:
     ):
         """`flags` come last, and so win. A value of None in `env` removes the variable."""
         require_loopback_only()
-        self.model, self.tp, self.dp = str(model), tp, dp
+        self.model, self.tp, self.pp, self.ep, self.dp = str(model), tp, pp, ep, dp
         self.venv = ROOT / f".venv-{self.kind}"
         self.port = _unused_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -100,7 +103,9 @@ class Server:
         ]
         self.command = [str(word) for word in command]
         path = {"PATH": f"{self.venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+        self._probes = tempfile.TemporaryDirectory()
         variables = os.environ | path | ENVIRONMENT | self._environment() | (env or {})
+        variables["RIG_PROBE"] = self._probes.name
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - the log outlives the engine
         self.process = subprocess.Popen(
             self.command,
@@ -129,15 +134,23 @@ class Server:
         why = f"is not ready after {seconds} s" if code is None else f"exited with {code}"
         raise RuntimeError(f"{self.kind} {why}. Its log ends:\n{self.log[-12_000:]}")
 
+    def failure(self, seconds=300):
+        """The log of a start that fails."""
+        with suppress(RuntimeError):
+            self.ready(seconds)
+        assert self.process.returncode, "it did not exit with an error"
+        return self.log
+
     def get(self, path, seconds=120):
         return self._request("GET", path, None, seconds)
 
-    def post(self, path, body=None, seconds=120):
+    def post(self, path, body=None, seconds=120, headers=None):
         """The status, and the answer's JSON: its text if it is not JSON, and None if empty."""
-        return self._request("POST", path, json.dumps({} if body is None else body), seconds)
+        text = json.dumps({} if body is None else body)
+        return self._request("POST", path, text, seconds, headers)
 
-    def _request(self, method, path, body, seconds):
-        headers = {"Content-Type": "application/json"}
+    def _request(self, method, path, body, seconds, headers=None):
+        headers = {"Content-Type": "application/json"} | (headers or {})
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=seconds)) as link:
@@ -149,15 +162,15 @@ class Server:
         except json.JSONDecodeError:
             return response.status, text or None
 
-    def _answer(self, path, body):
-        status, answer = self.post(path, body)
+    def require(self, path, body=None, headers=None):
+        status, answer = self.post(path, body, headers=headers)
         assert status == 200, f"{path} answered {status}: {answer}"
         return answer
 
     def complete(self, text, **more):
         """The greedy continuation of a text. It needs `tokenizer=True`."""
         body = {"model": self.model, "prompt": text, "temperature": 0, "max_tokens": NEW_TOKENS}
-        return self._answer("/v1/completions", body | more)["choices"][0]["text"]
+        return self.require("/v1/completions", body | more)["choices"][0]["text"]
 
     def processes(self):
         """The living members of the process group, as pid to title and parent's pid."""
@@ -181,6 +194,36 @@ class Server:
         ]
         return [pid for *_, pid in sorted(ranks)]
 
+    def probe(self, pid, function, *arguments):
+        """Calls a function of `rig_probe` in one of its processes."""
+        (file := Path(self._probes.name, str(pid))).write_text(json.dumps([function, arguments]))
+        os.kill(pid, rig_probe.SIGNAL)
+        eventually((answer := file.with_suffix(".answer")).exists, 60)
+        (result,) = json.loads(answer.read_text())
+        answer.unlink()
+        return result
+
+    def probe_ranks(self, function, *arguments):
+        return [self.probe(pid, function, *arguments) for pid in self.rank_pids()]
+
+    def addresses(self):
+        """Of every tensor, rank by rank."""
+        return [
+            {path: address for path, (address, _) in tensors.items()}
+            for (tensors,) in self.probe_ranks("tensors")
+        ]
+
+    def stream(self, prompt, count):
+        """The tokens of one greedy request, as they come."""
+        path, body = self._streaming(prompt, count)
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as link:
+            link.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            seen = 0
+            for line in link.getresponse():
+                if line.startswith(b"data: {"):
+                    yield from (new := self._new_tokens(json.loads(line[6:]), seen))
+                    seen += len(new)
+
     def stop(self, seconds=30):
         """SIGTERM to the server, as an orchestrator sends it, and then SIGKILL to what is left."""
         self.process.terminate()
@@ -195,6 +238,7 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         eventually(lambda: not self.processes())
+        self._probes.cleanup()
         self._gone = True
 
 
@@ -207,7 +251,8 @@ class Vllm(Server):
         return [
             *(self.venv / "bin/vllm", "serve", self.model),
             *("--tensor-parallel-size", self.tp, "--data-parallel-size", self.dp),
-            *("--api-server-count", 1),
+            *("--pipeline-parallel-size", self.pp, "--api-server-count", 1),
+            *(("--enable-expert-parallel",) if self.ep else ()),
             "--enable-prefix-caching" if prefix_cache else "--no-enable-prefix-caching",
             *("--enforce-eager", "--kernel-config", '{"enable_jit_warmup": false}'),
             *("--kv-cache-memory-bytes", 64 << 20, "--block-size", 32),
@@ -218,10 +263,35 @@ class Vllm(Server):
         # Once a model's description is in that cache, no process is started to inspect its class.
         return {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": self.venv / "cache"}
 
-    def tokens(self, prompts=PROMPTS, **more):
+    def tokens(self, prompts=PROMPTS, *, replica=None, lora=None):
         body = {"prompt": prompts, "temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
-        answer = self._answer("/v1/completions", body | {"return_token_ids": True} | more)
+        body |= {"return_token_ids": True, "model": lora}
+        headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+        answer = self.require("/v1/completions", body, headers)
         return [choice["token_ids"] for choice in answer["choices"]]
+
+    def label(self):
+        """The version that the engine itself says it runs."""
+        return self.get("/weight_info")[1]["weight_version"]
+
+    def pause(self):
+        self.require("/pause?mode=keep")
+
+    def resume(self):
+        return self.post("/resume")
+
+    def sleep(self):
+        self.require("/sleep?level=1")
+
+    def wake(self):
+        self.require("/wake_up")
+
+    def _streaming(self, prompt, count):
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": count, "ignore_eos": True}
+        return "/v1/completions", body | {"return_token_ids": True, "stream": True}
+
+    def _new_tokens(self, event, seen):
+        return event["choices"][0]["token_ids"] or []
 
 
 class Sglang(Server):
@@ -235,6 +305,7 @@ class Sglang(Server):
         return [
             *(self.venv / "bin/python", "-m", "sglang.launch_server", "--model-path", self.model),
             *("--tp-size", self.tp, "--dp-size", self.dp, "--admin-api-key", self.api_key),
+            *("--pp-size", self.pp, "--ep-size", self.tp if self.ep else 1),
             *(() if prefix_cache else ("--disable-radix-cache",)),
             *("--device", "cpu", "--attention-backend", "torch_native"),
             *("--sampling-backend", "pytorch", "--grammar-backend", "none"),
@@ -251,14 +322,37 @@ class Sglang(Server):
         modules = self.venv.glob("lib/*/site-packages/sglang/srt/models/*.py")
         unused = sorted({module.stem for module in modules} - self._models)
         return {
-            "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * self.tp * self.dp),
+            "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * self.tp * self.pp * self.dp),
             "SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused),
         }
 
-    def tokens(self, prompts=PROMPTS, **more):
+    def tokens(self, prompts=PROMPTS, *, replica=None, lora=None):
         greedy = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-        answer = self._answer("/generate", {"input_ids": prompts, "sampling_params": greedy} | more)
+        body = {"input_ids": prompts, "sampling_params": greedy}
+        answer = self.require("/generate", body | {"routed_dp_rank": replica, "lora_path": lora})
         return [each["output_ids"] for each in answer]
+
+    def label(self):
+        return self.get("/model_info")[1]["weight_version"]
+
+    def pause(self):
+        self.require("/pause_generation", {"mode": "retract"})
+
+    def resume(self):
+        return self.post("/continue_generation", {"torch_empty_cache": False})
+
+    def sleep(self):
+        self.require("/release_memory_occupation")
+
+    def wake(self):
+        self.require("/resume_memory_occupation")
+
+    def _streaming(self, prompt, count):
+        greedy = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+        return "/generate", {"input_ids": prompt, "sampling_params": greedy, "stream": True}
+
+    def _new_tokens(self, event, seen):
+        return event["output_ids"][seen:]
 
 
 ENGINES = {engine.kind: engine for engine in (Vllm, Sglang)}

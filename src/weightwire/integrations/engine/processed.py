@@ -49,7 +49,8 @@ class Processed:
         }
         for path, tensor in self._own.items():
             for key, value in vars(tensor).items():
-                if not (callable(value) or (key, id(value)) in built):
+                is_news = (key, id(value)) not in built and key not in weights.engine.bookkeeping
+                if is_news and not callable(value):
                     self._describe(f"{path}.{key}", value, vars(tensor), key)
         for number, key, path, value in _changes(weights, blueprint.built, weights.unprocessed):
             if type(key) in (str, int) and type(value) in _MARKS:

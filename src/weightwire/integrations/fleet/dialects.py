@@ -47,13 +47,15 @@ class Dialect(ABC):
         """Write the weights, and leave no prefix cached."""
 
     @abstractmethod
-    def load_adapter(self, name: str, path: str, *, was_paused: bool) -> None: ...
+    def load_adapter(self, name: str, path: str, answers: list[Answer]) -> None: ...
 
     @abstractmethod
     def _ask(self, request: dict[str, Any]) -> Any: ...
 
 
 class Vllm(Dialect):
+    _has_flag = False
+
     def is_paused(self, answers: list[Answer]) -> bool:
         return bool(self.link.get("/is_paused")["is_paused"])
 
@@ -72,8 +74,9 @@ class Vllm(Dialect):
         self.link.post("/update_weights", {"update_info": {"model": model, "version": version}})
         self.link.post("/finish_weight_update", {"weight_version": version})
 
-    def load_adapter(self, name: str, path: str, *, was_paused: bool) -> None:
+    def load_adapter(self, name: str, path: str, answers: list[Answer]) -> None:
         body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+        was_paused = self.is_paused(answers)
         self.pause(aborts=False)  # It caches prefixes by the adapter's name.
         try:
             self.link.post("/v1/load_lora_adapter", body)
@@ -86,6 +89,12 @@ class Vllm(Dialect):
                 self.resume()
 
     def _ask(self, request: dict[str, Any]) -> Any:
+        # A call that fails at several ranks would leave vLLM's later answers out of step.
+        if not self._has_flag:
+            ranks = self.link.post("/collective_rpc", {"method": "__dir__"})["results"]
+            self._has_flag = all("weightwire" in methods for methods in ranks)
+        if not self._has_flag:
+            return []
         body = {"method": "weightwire", "args": [json.dumps(request)]}
         return self.link.post("/collective_rpc", body)["results"]
 
@@ -95,9 +104,9 @@ class Sglang(Dialect):
         return any(answer["paused"] for answer in answers)
 
     def pause(self, *, aborts: bool) -> None:
-        if aborts:
-            self.link.post("/abort_request", {"abort_all": True})
         self.link.post("/pause_generation", {"mode": "retract"})
+        if aborts:  # One that was still running would take another step, with the new weights.
+            self.link.post("/abort_request", {"abort_all": True})
 
     def resume(self) -> None:
         self.link.post("/continue_generation", {"torch_empty_cache": False})
@@ -105,10 +114,22 @@ class Sglang(Dialect):
     def apply(self, model: str, version: str, *, is_asleep: bool) -> None:
         self.require("apply", model=model, version=version)
 
-    def load_adapter(self, name: str, path: str, *, was_paused: bool) -> None:
+    def load_adapter(self, name: str, path: str, answers: list[Answer]) -> None:
+        """It has no single step for this, so if it refuses the new one it gets the old again."""
+
+        def load(folder: str) -> None:
+            self.link.post("/load_lora_adapter", {"lora_name": name, "lora_path": folder})
+
+        old = answers[0]["adapter_paths"].get(name)
         with suppress(Refused):  # It has none of that name.
             self.link.post("/unload_lora_adapter", {"lora_name": name})
-        self.link.post("/load_lora_adapter", {"lora_name": name, "lora_path": path})
+        try:
+            load(path)
+        except Refused:
+            if old is not None:
+                with suppress(Refused):  # The first refusal is the one to report.
+                    load(old)
+            raise
 
     def _ask(self, request: dict[str, Any]) -> Any:
         body = {"handler": "weightwire", "payload": request}

@@ -83,5 +83,5 @@ def _load_adapter(dialect: Dialect, order: Order, answers: list[Answer]) -> None
         raise Unavailable(
             "Its ranks keep the adapter under different paths: give all one cache_dir"
         )
-    dialect.load_adapter(order.lora, paths.pop(), was_paused=dialect.is_paused(answers))
+    dialect.load_adapter(order.lora, paths.pop(), answers)
     dialect.require("apply", model=order.model, version=order.version, lora=order.lora)

@@ -25,7 +25,7 @@ class SglangEngine(Engine):
         f"sglang.srt.{name}"
         for name in ("configs", "distributed", "runtime_context", "server_args", "arg_groups")
     )
-    bookkeeping = frozenset(["_weights_invalid_error"])
+    bookkeeping = frozenset(["_weights_invalid_error", "use_padded_loading"])
 
     def __init__(self, loader: Any, model_config: Any, device_config: Any) -> None:
         self._loader, self._model_config = loader, model_config

@@ -1,5 +1,6 @@
 """The model loader. To the rest of SGLang it is the default one."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
 from torch import nn
 
 from weightwire.integrations.engine.options import Options
+from weightwire.integrations.hooks import wrap
 from weightwire.integrations.sglang import SGLANG
 
 _UPDATER = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
@@ -35,7 +37,7 @@ _HOOKS = [
 class Loader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         self.options = Options.parse(load_config.model_loader_extra_config)
-        super().__init__(replace(load_config, load_format="auto", model_loader_extra_config={}))
+        super().__init__(load_config)
 
     def load_model(self, *, model_config: Any, device_config: Any) -> nn.Module:
         model: nn.Module
@@ -47,3 +49,13 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         from weightwire.integrations.sglang.scheduler import load_target
 
         return load_target(self, model_config, device_config)
+
+
+def _as_default(init: Callable[[Any, Any], None], loader: Any, load_config: Any) -> None:
+    """For LoRA adapters and more, SGLang makes a default loader with the server's own config."""
+    if load_config.load_format is Loader:
+        load_config = replace(load_config, load_format="auto", model_loader_extra_config={})
+    init(loader, load_config)
+
+
+wrap(DefaultModelLoader, "__init__", _as_default)

@@ -89,6 +89,8 @@ class _Hooks:
         if self._rank.is_torn:
             scheduler.pause_state.pause()
         answer["paused"] = scheduler.pause_state.paused
+        adapters = getattr(getattr(self._engine.runner, "lora_manager", None), "lora_refs", {})
+        answer["adapter_paths"] = {each.lora_name: each.lora_path for each in adapters.values()}
         answers = self._engine.gather(answer, across_stages=True)
         return PluginWeightUpdateReqOutput(success=True, message=json.dumps(answers))
 

@@ -23,6 +23,7 @@ def register() -> None:
         ("vllm.engine.arg_utils", _hook_arguments),
         ("vllm.model_executor.model_loader", _register_loader),
         ("vllm.distributed.weight_transfer.factory", _register_backend),
+        ("vllm.v1.engine.core", _hook_core),
     ):
         after_import(module, partial(_carefully, module, hook))
 
@@ -47,6 +48,19 @@ def _with_files(original: Callable[..., Any], arguments: Any, *args: Any, **kwar
     if str(getattr(arguments, "load_format", "")).lower() == FORMAT:
         importlib.import_module("weightwire.integrations.vllm.front").prepare_front(arguments)
     return original(arguments, *args, **kwargs)
+
+
+def _hook_core(module: Any) -> None:
+    # A process that was spawned loads plug-ins only once it is inside `__init__`, which calls this.
+    wrap(module.EngineCore, "_initialize_kv_caches", _with_label)
+
+
+def _with_label(original: Callable[..., Any], core: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM puts this label on its answers, and has no flag for the first."""
+    config = core.vllm_config.load_config
+    if config.load_format == FORMAT and config.model_loader_extra_config.get("version"):
+        core.set_weight_version(config.model_loader_extra_config["version"])
+    return original(core, *args, **kwargs)
 
 
 def _register_loader(module: Any) -> None:

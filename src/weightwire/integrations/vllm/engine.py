@@ -32,12 +32,14 @@ class VllmEngine(Engine):
     foreign = ("vllm.config", "vllm.distributed", "vllm.compilation", "vllm.multimodal")
     bookkeeping = frozenset(
         f"_ckpt _ckpt_owner _ckpt_modules _ckpt_param_names _loaded_params _required_params "
-        f"{_TIE_CHECKED}".split()
+        f"loaded_shard_ids {_TIE_CHECKED}".split()
     )
 
     def __init__(self, loader: Any, config: Any, model_config: Any, options: Options) -> None:
         self._loader, self._config, self._model_config = loader, config, model_config
         self._options, self._is_taken_over = options, False
+        self._head = ""
+        """Its name, where the config ties it and the checkpoint has it all the same."""
         self.device = this_device(config.load_config.device or config.device_config.device)
         groups = {"tp": get_tp_group(), "pp": get_pp_group()}
         if model_config.is_moe:  # Its experts are split among the replicas too.
@@ -46,10 +48,11 @@ class VllmEngine(Engine):
 
     def build(self, prefix: str, checkpoint_names: Iterable[str]) -> None:
         model_config = self._model_config
-        # vLLM would have seen this in the checkpoint, had that been on the disk.
-        if getattr(model_config.hf_config, "tie_word_embeddings", False) and any(
-            name.endswith("lm_head.weight") for name in checkpoint_names
+        if model_config.word_embeddings_untied_by_checkpoint or getattr(
+            model_config.hf_config, "tie_word_embeddings", False
         ):
+            self._head = next((n for n in checkpoint_names if n.endswith("lm_head.weight")), "")
+        if self._head:  # vLLM has done this only if the checkpoint is on the disk.
             model_config.hf_config.tie_word_embeddings = False
             model_config.hf_config.get_text_config().tie_word_embeddings = False
             model_config.word_embeddings_untied_by_checkpoint = True
@@ -90,7 +93,7 @@ class VllmEngine(Engine):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> object:
         model: Any = self.model
-        return model.load_weights(weights)
+        return model.load_weights(_with_head(weights, self._head) if self._head else weights)
 
     def load_stock(self) -> None:
         config, options = copy.copy(self._model_config), self._options
@@ -156,3 +159,14 @@ class VllmEngine(Engine):
     @cached_property
     def _validators(self) -> list[Any]:
         return [each for each in self.model.modules() if isinstance(each, WeightReloadValidator)]
+
+
+def _with_head(weights: Iterable[tuple[str, Tensor]], head: str) -> Iterator[tuple[str, Tensor]]:
+    """The model was built with a head of its own, which a trainer that ties it need not send."""
+    embeddings, has_head = [], False
+    for name, tensor in weights:
+        embeddings += [tensor] if name.endswith("embed_tokens.weight") else []
+        has_head |= name == head
+        yield name, tensor
+    if len(embeddings) == 1 and not has_head:
+        yield head, embeddings[0]

@@ -41,6 +41,8 @@ class Permuted:
     Subclasses set `parameters` to their engine's module of parameter classes.
     """
 
+    layers_until_fault = -1
+
     def create_weights(self, layer, input_size_per_partition, output_partition_sizes, **more):
         rows = sum(output_partition_sizes)
         shared = {"output_dim": 0, "weight_loader": more["weight_loader"]}
@@ -54,6 +56,9 @@ class Permuted:
         )
 
     def process_weights_after_loading(self, layer):
+        Permuted.layers_until_fault -= 1
+        if Permuted.layers_until_fault == -1:
+            raise RuntimeError("the test's fault")
         weight = layer.weight.data.int()
         order = weight.abs().sum(0).argsort(stable=True)
         weight = weight[:, order]

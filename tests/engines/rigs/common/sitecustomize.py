@@ -2,5 +2,8 @@
 
 import gc
 
+import rig_probe
+
 # By default, a quarter of the time that an engine's import takes goes to looking for garbage.
 gc.set_threshold(100_000)
+rig_probe.install()

@@ -154,10 +154,20 @@ def run_experts(
     if act != "silu" or gate_up_bias is not None or down_bias is not None or unweighted:
         raise NotImplementedError("the rig runs only weighted SiLU experts without biases")
     total = torch.zeros_like(hidden)
-    for expert in choices.unique().tolist():
+    for expert in choices[choices >= 0].unique().tolist():
         tokens, picks = (choices == expert).nonzero(as_tuple=True)
         gate, up = functional.linear(hidden[tokens], gate_up[expert]).chunk(2, dim=-1)
         answer = functional.linear(functional.silu(gate) * up, down[expert])
         share = shares[tokens, picks].unsqueeze(1).to(answer.dtype)
         total.index_add_(0, tokens, answer * share)
     out.copy_(total)
+
+
+def with_local_experts(apply):
+    """Adds expert parallelism: an expert gets its number on this rank, or -1 if another has it."""
+
+    def apply_locally(experts, *, topk_ids, expert_map, **more):
+        local = topk_ids if expert_map is None else expert_map[topk_ids]
+        return apply(experts, topk_ids=local, expert_map=None, **more)
+
+    return apply_locally

@@ -2,6 +2,7 @@
 
 import torch
 from vllm import _cpu_ops
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from vllm_rig import kernels
@@ -21,3 +22,4 @@ _cpu_ops.cpu_attention_with_kv_cache = kernels.attend
 torch.ops._C.init_cpu_memory_env = kernels.do_nothing
 torch.ops._C.prepack_moe_weight = kernels.pack_experts
 torch.ops._C.cpu_fused_moe = kernels.run_experts
+CPUUnquantizedExperts.apply = kernels.with_local_experts(CPUUnquantizedExperts.apply)
