@@ -100,7 +100,6 @@ def transports(rank):
 def site_of(server, connect, model, tmp_path, monkeypatch):
     monkeypatch.setenv("WEIGHTWIRE_SERVER", server)
     monkeypatch.setenv("WEIGHTWIRE_TIMEOUT", "20")
-    monkeypatch.setenv("WEIGHTWIRE_TRANSPORTS", "tcp")
     with ExitStack() as stack:
         yield lambda *kinds: Site(kinds, tmp_path, connect(), model, stack)
 
