@@ -33,6 +33,8 @@ test-engines test-engines-quick: $(READY) engines
 	    $(RUN) -m pytest -o faulthandler_timeout=900 $(if $(filter %-quick,$@),-m quick) \
 	    $(or $(ARGS),tests/engines)
 
+test-engines: .services/ready
+
 engines:
 	@$(MAKE) --no-print-directory --silent --jobs 2 .venv-vllm/ready .venv-sglang/ready
 

@@ -58,7 +58,7 @@ engine() {
 }
 
 plugins() {
-    install --reinstall-package weightwire --editable . --editable "$rig"
+    install --reinstall-package weightwire --editable ".[cloud]" --editable "$rig"
 }
 
 case "${2:-both}" in

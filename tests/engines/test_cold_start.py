@@ -1,8 +1,10 @@
 """Where a new replica gets its files and weights, and what it does when that fails."""
 
+import os
 import re
 import shutil
 import signal
+import subprocess
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from tests.engines.support.sites import (
     update,
 )
 from tests.engines.support.trainers import doomed
+from tests.support import stores
 from tests.support.waiting import eventually
 
 NOBODY = "127.0.0.1:9"
@@ -139,3 +142,41 @@ def test_a_checkpoint_without_safetensors_is_left_to_the_engine(site):
     assert re.search("the engine's own loader.*passed over.*safetensors", line), line
     update(engine, new := site.published("llama"))
     assert_runs(engine, new)
+
+
+def test_a_model_in_a_bucket(site):
+    weights = site.weights("llama")
+    with stores.minio() as store:
+        uri = store.put(weights.folder)
+        first = offering(site.start(uri, env=store.env))
+        second = site.start(uri, env=store.env).ready()
+    assert first.tokens() == second.tokens() == weights.tokens
+    assert (sources(first), sources(second)) == ({"storage"}, {first.name})
+    assert not list((site.folder / second.name).rglob("*.safetensors"))
+
+
+@pytest.mark.only("vllm")
+def test_vllm_as_a_library(site):
+    weights = site.weights("llama")
+    site.client.load(weights.folder)
+    script = f"""
+from vllm import LLM, SamplingParams
+engine = LLM(
+    {str(weights.folder)!r}, load_format="weightwire", dtype="float32", skip_tokenizer_init=True,
+    enforce_eager=True, kernel_config={{"enable_jit_warmup": False}},
+    kv_cache_memory_bytes=64 << 20, max_model_len=256,
+)
+greedy = SamplingParams(temperature=0, max_tokens={models.NEW_TOKENS}, ignore_eos=True)
+(answer,) = engine.generate([{{"prompt_token_ids": {models.PROMPTS[0]}}}], greedy)
+print(list(answer.outputs[0].token_ids))
+"""
+    variables = os.environ | servers.ENVIRONMENT | {"WEIGHTWIRE_SERVER": site.server}
+    printed = subprocess.run(
+        [servers.ROOT / ".venv-vllm/bin/python", "-c", script],
+        env={name: value for name, value in variables.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ).stdout
+    assert re.search("weightwire: rank .* from trainer at ", printed), printed
+    assert str(weights.tokens[0]) in printed

@@ -73,14 +73,18 @@ def test_an_update_that_lacks_a_scale_is_refused(site, second):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_fails_while_it_writes_and_a_retry_repairs_it(site, second, rank):
-    addresses, new = second.addresses(), site.published("permuted")
+    addresses, trainer = second.addresses(), site.publish(new := site.weights("permuted"))
     second.probe(second.rank_pids()[rank], "fail_after", 3)
     report = refusal(second, new)
     assert (report.state, report.version) == ("torn", None)
     assert "the test's fault" in report.error
-    assert offers(second) == [[], []]
+    # The other rank serves its checked shards of the new version, so the retry needs no trainer.
+    assert offers(second) == [[] if each == rank else [""] for each in (0, 1)]
+    trainer.release()
 
     second.resume()
+    if site.kind == "vllm":
+        assert second.post("/wake_up")[0] != 200
     report = status(second)
     assert report.state == "torn"
     assert "retry" in report.error

@@ -7,6 +7,7 @@ import pytest
 
 import weightwire as ww
 from tests.engines.support.sites import assert_runs, offering, offers, status, update
+from weightwire.integrations import fleet
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,8 @@ def test_an_update_during_sleep_is_written_on_waking(site, engine, old):
         with site.publish(new := site.weights("qwen3")):
             report = update(engine, new)
         assert report.state == "asleep"
+        with pytest.raises(fleet.UpdateFailed):  # The version that is due outlasts this.
+            fleet.update(engine.url, new.model, "misspelt", api_key=engine.api_key, timeout=0)
         assert [rank["due"] for rank in report.ranks] == [new.version] * 2
         assert_withdrawn(site, engine, old)
     finally:

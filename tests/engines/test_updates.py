@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -22,6 +23,8 @@ from tests.engines.support.sites import (
 from tests.engines.support.trainers import doomed, fsdp_trainer
 from tests.support.waiting import eventually
 from weightwire.integrations import fleet
+from weightwire.integrations.fleet.dialects import dialect_at
+from weightwire.integrations.fleet.link import Link
 
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 
@@ -222,3 +225,54 @@ def test_sglang_wants_its_admin_key(site, engine, key):
     before = status(engine).version
     assert "--admin-api-key" in refusal(engine, site.published("llama"), api_key=key).error
     assert status(engine).version == before
+
+
+def test_callers_take_turns(site, engine):
+    versions = [site.published("llama") for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        reports = list(pool.map(lambda weights: update(engine, weights), versions))
+    assert [report.version for report in reports] == [each.version for each in versions]
+    assert_runs(engine, next(each for each in versions if each.version == status(engine).version))
+
+
+def test_a_retry_resumes_what_a_dead_caller_has_paused(site, engine):
+    new, dead = site.published("llama"), dialect_at(Link(engine.url, engine.api_key, 60))
+    names = {"model": new.model, "version": new.version}
+    dead.require("prefetch", **names)
+    dead.require("pause", **names, is_serving=True)
+    dead.pause(aborts=False)
+    update(engine, new)
+    assert_runs(engine, new)
+
+
+@pytest.mark.only("vllm")
+def test_vllms_own_routes_refuse_to_write_under_running_requests(site, engine):
+    update(engine, old := site.published("llama"))
+    code, answer = engine.post("/start_weight_update")
+    assert code != 200
+    assert "/pause" in str(answer)
+    assert_runs(engine, old)
+
+
+@pytest.mark.only("sglang")
+def test_frozen_tensors_come_back_after_sglang_has_scrambled_them(site, checkpoint, engine):
+    norm = "model.norm.weight"
+    site.publish(
+        checkpoint,
+        {n: t for n, t in checkpoint.tensors.items() if n != norm},
+        metadata={"frozen": [norm]},
+    )
+    update(engine, checkpoint)
+    assert engine.post("/update_weights_from_disk", {"model_path": "/nowhere"})[0] != 200
+    assert_runs(engine, checkpoint)
+    engine.require("/weights_checker", {"action": "reset_tensors"})
+    assert status(engine).version is None
+    update(engine, checkpoint)
+    assert_runs(engine, checkpoint)
+
+
+@pytest.mark.only("sglang")
+def test_sglang_with_several_tokenizer_workers_and_replicas(site, checkpoint):
+    engine = site.start(checkpoint, dp=2, flags=["--tokenizer-worker-num", 2]).ready()
+    assert len(update(engine, new := site.published("llama")).ranks) == 2
+    assert engine.tokens(replica=0) == engine.tokens(replica=1) == new.tokens

@@ -241,6 +241,68 @@ def test_an_update_restores_what_sleep_has_discarded(site_of, kind):
     assert not rank.problem
 
 
+@BOTH_PATHS
+def test_a_due_update_outlasts_a_refused_one_and_one_that_is_abandoned(site_of, kind):
+    site = site_of(kind)
+    rank = site.start()
+    rank.sleep(discards=False)
+    due = site.publish("due", 1)
+    site.apply(rank, "due")
+    site.publish("abandoned", 2)
+    assert site.prefetch(rank, "abandoned")["ready"]
+    site.publish("refused", 3, lambda weights: {"other": torch.ones(1)})
+    assert "error" in site.prefetch(rank, "refused")
+    assert rank.wake()
+    site.check(rank, due)
+
+
+def test_a_due_update_that_cannot_be_had_on_waking_tears_the_rank(site_of):
+    site = site_of(Plain)
+    rank = site.start()
+    rank.sleep(discards=False)
+    site.publish("due", 1)
+    site.apply(rank, "due")
+    site.trainer.retire(site.model, "due")
+    site.publish("due", 2, lambda weights: {"other": torch.ones(1)})
+    assert rank.wake()
+    assert rank.is_torn and "due on waking" in rank.problem
+
+
+def test_a_trace_reads_no_table_that_is_asleep(site_of):
+    class Unsaved(quirks.MappedExperts):
+        def build(self):
+            super().build()
+            self._non_persistent_buffers_set.add("table")
+
+    site = site_of(Unsaved)
+    rank = site.start()
+    weights = site.publish("a", 1, lambda weights: {n: t.half() for n, t in weights.items()})
+    table = rank.engine.model.layers[0].table
+    kept = table.clone()
+    rank.sleep(discards=False)
+    table.copy_(kept.flip(0))
+    site.apply(rank, "a")
+    table.copy_(kept)
+    assert rank.wake()
+    site.check(rank, weights)
+
+
+def test_where_graphs_keep_a_scale_an_update_may_not_change_it(site_of):
+    class Scaled(quirks.Processing):
+        def process(self):
+            self.scale_float = self.weight.sum().item()
+
+    site = site_of(Scaled)
+    rank = site.start()
+    rank.engine.keeps_scales = lambda: True
+    site.publish("other", 1)
+    with pytest.raises(TransferFailed, match="scale_float"):
+        site.apply(rank, "other")
+    weights = site.publish("same", 0)
+    site.apply(rank, "same")
+    site.check(rank, weights)
+
+
 @pytest.mark.parametrize("then", ["a", "b"])
 def test_a_failure_at_one_rank_tears_all_until_an_update_succeeds(site_of, then):
     def fail():

@@ -59,6 +59,10 @@ class Engine(ABC):
         """Why the weights do not stay as they were loaded, if so."""
         return ""
 
+    def keeps_scales(self) -> bool:
+        """Whether graphs and kernels go on with the Python numbers that they first saw."""
+        return self.device.type != "cpu"
+
     def take_over(self) -> None:  # noqa: B027
         """Turn off whatever the engine would do by itself while weights are loaded."""
 

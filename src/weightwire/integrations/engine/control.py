@@ -10,11 +10,13 @@ from weightwire.integrations.engine.files import fetch_adapter
 from weightwire.integrations.engine.rank import Rank
 from weightwire.integrations.engine.supply import in_background
 from weightwire.integrations.fleet.messages import PROTOCOL
-from weightwire.protocol.names import check_text
+from weightwire.protocol.names import check_text, checked_name
 from weightwire.settings import timeout_argument
 from weightwire.transfer.holding import Holding
 
 log = logging.getLogger(__name__)
+
+_OVERTAKEN = "Another update has taken this one's place: try again"
 
 
 class Control:
@@ -35,7 +37,7 @@ class Control:
 
     def status(self) -> dict[str, Any]:
         rank, version = self.rank, self.rank.version
-        due = rank.update.version.name if rank.is_due and rank.update else None
+        due = rank.due.version.name if rank.due else None
         return {
             "protocol": PROTOCOL,
             "rank": rank.engine.place,
@@ -57,12 +59,24 @@ class Control:
                 f"This engine's weightwire takes requests of protocol {PROTOCOL}: upgrade it, or "
                 "send them with weightwire.integrations.fleet"
             )
-        if (step := request.get("step")) == "status":
+        step, caller, turn = request.get("step"), request.get("caller"), self.rank.turn
+        if step == "resume" and not self.rank.is_torn:  # From the engine, as it is about to.
+            turn.has_paused = False
+        if step == "leave":
+            turn.leave(caller)
+        if step in ("status", "resume", "leave"):
             return {}
         model, version = (check_text(key, request.get(key)) for key in ("model", "version"))
         timeout = timeout_argument(request.get("timeout"), self.rank.supply.settings)
-        if step not in ("prefetch", "poll", "apply"):
+        if step not in ("prefetch", "poll", "pause", "apply"):
             raise InvalidInput(f"There is no step {repr(step)[:80]}: upgrade this weightwire")
+        if step == "prefetch" and not turn.take(caller):
+            return {"busy": True}
+        if not turn.keep(caller):
+            raise InvalidInput(_OVERTAKEN)
+        if step == "pause":
+            turn.has_paused |= bool(request.get("is_serving"))
+            return {"resumes": turn.has_paused}
         if (name := request.get("lora")) is not None:
             return self._adapter(step, check_text("lora", name), (model, version), timeout)
         if why_not_updatable:
@@ -71,11 +85,8 @@ class Control:
             self.rank.apply(model, version)
             return {}
         update = self.rank.update if step == "poll" else self.rank.prefetch(model, version, timeout)
-        if update is None or (update.version.name.model, update.version.name.version) != (
-            model,
-            version,
-        ):
-            raise InvalidInput("Another update has taken this one's place: send one at a time")
+        if update is None or update.version.name != checked_name(model, version):
+            raise InvalidInput(_OVERTAKEN)
         return {"ready": update.advance(wait=False)}
 
     def _adapter(
@@ -87,7 +98,7 @@ class Control:
             future = in_background(device, lambda: fetch_adapter(supply, *wanted, timeout))
             self._fetches[name] = wanted, future
         if name not in self._fetches or self._fetches[name][0] != wanted:
-            raise InvalidInput("Another update has taken this one's place: send one at a time")
+            raise InvalidInput(_OVERTAKEN)
         if not (future := self._fetches[name][1]).done():
             return {"ready": False}
         holding = future.result()

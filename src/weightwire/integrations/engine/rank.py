@@ -21,6 +21,7 @@ from weightwire.integrations.engine.offers import Stock
 from weightwire.integrations.engine.options import Options
 from weightwire.integrations.engine.outcome import Outcome
 from weightwire.integrations.engine.supply import Supply, Version, in_background
+from weightwire.integrations.engine.turn import Turn
 from weightwire.integrations.engine.update import Context, Update
 from weightwire.integrations.engine.weights import Weights
 from weightwire.integrations.hooks import wrap
@@ -50,13 +51,17 @@ class Rank:
         self.version: Version | None = None
         self.problem = ""
         """Why the weights are not those of `version`, if they are not."""
-        self.is_torn = self.is_asleep = self.is_due = False
+        self.is_torn = self.is_asleep = False
+        self.due: Update | None = None
+        """What it has promised to write when it wakes."""
+        self.turn = Turn()
         self.update: Update | None = None
         self.caches = CompileCaches(self.supply, options.checkpoint, cache_key)
         self._options = options
         self._pin_checkpoint = cache(lambda: self.supply.pin(options.checkpoint, options.revision))
         self._context: Context | None = None
         self._unsupported = ""
+        self._timeout: float | None = None  # The last caller's.
         self._is_ready = self._is_loading = False
 
     @property
@@ -102,26 +107,35 @@ class Rank:
 
     def sleep(self, *, discards: bool) -> None:
         self.withdraw()
-        self.is_asleep = True
+        self._set_asleep(True)
         if discards and not self.is_torn:
             self._lose(_LOST)
 
     def wake(self) -> bool:
-        """Returns whether it applied an update that was waiting for this."""
+        """Returns whether an update was due. If that has failed, the rank is torn."""
         if not self.is_asleep:
             return False
-        self.is_asleep, was_due, self.is_due = False, self.is_due, False
-        if was_due and self.update is not None:
-            self.apply(self.update.version.name.model, self.update.version.name.version)
-        else:
+        self._set_asleep(False)
+        if self.due is None:
             self.offer()
-        return was_due
+            return False
+        name = self.due.version.name
+        try:
+            self.apply(name.model, name.version)
+        except WeightwireError as error:
+            if not self.is_torn:  # The engine already calls itself by the new version.
+                self.is_torn = True
+                self._lose(f"the update that was due on waking failed, so retry it: {error}")
+            self._forget_due()
+            log.error("%s: %s", self._who, self.problem)
+        return True
 
     def give_up(self) -> None:
         """Before the engine writes its weights by some other way."""
         self.withdraw()
         self._lose(_FOREIGN)
-        self.version, self.is_torn, self.is_due = None, False, False
+        self.version, self.is_torn = None, False
+        self._forget_due()
         if self._context is not None:
             self._context.offers.stocks, self._context.weights.plan = [], None
             self._context.weights.was_written = True
@@ -135,16 +149,18 @@ class Rank:
         """Begins, or goes on with the same version where it was left."""
         if why_not := self._unsupported or self.engine.why_not_updatable():
             raise InvalidInput(f"This engine cannot be updated: {why_not}")
-        name, update, context = checked_name(model, version), self.update, self._context
+        name, context = checked_name(model, version), self._context
         assert context is not None
-        if update is not None:
-            if update.version.name == name and not (update.has_failed or update.is_stale()):
-                return update
-            if update.is_writing_buffers:
-                raise Conflict(f"This engine is still fetching {update.version}: try again later")
-            self._discard_update()
-        known = next((base for base in context.bases if base.name == name and base.origin), None)
-        self.update, self.is_due = Update(context, known or Version(name), timeout), False
+        self._timeout = self._timeout if timeout is None else timeout
+        if self.update is not None and self.update.version.name != name:
+            self._set_aside()
+        if self.update is None and self.due is not None and self.due.version.name == name:
+            self.update = self.due
+        if self.update is not None and (self.update.has_failed or self.update.is_stale()):
+            self._set_aside()
+        if self.update is None:
+            known = (base for base in context.bases if base.name == name and base.origin)
+            self.update = Update(context, next(known, Version(name)), self._timeout)
         return self.update
 
     @_without_full_collections()
@@ -155,8 +171,9 @@ class Rank:
             (update := self.prefetch(model, version)).advance(wait=True)
             content = update.recipe.content if update.recipe else ""
         assert update is not None and self._context is not None
+        self._forget_due()
         if self.is_asleep:
-            self.is_due = True
+            self.due = update
             return
         context, was_lost, began = self._context, bool(self.problem), time.perf_counter()
         self.is_torn = True
@@ -172,6 +189,7 @@ class Rank:
             raise TransferFailed(f"This engine must stay paused, for {self.problem}") from error
         finally:
             self._is_loading = False
+            self.turn.renew()
         self.version, self.outcome, context.intact = update.version, update.outcome, update.recipe
         self.is_torn, self.problem = False, ""
         self.offer(more)
@@ -204,7 +222,7 @@ class Rank:
         if reason := next((reason for reason, _ in heard if reason), ""):
             raise TransferFailed(printable(reason), self.is_torn) from failure
         if len({content for _, content in heard}) > 1:
-            self._discard_update()
+            self._set_aside()
             raise Conflict("The ranks have fetched different bytes under one name: try again")
 
     def _start_without_us(self, why: str) -> None:
@@ -222,10 +240,24 @@ class Rank:
             self.give_up()
         return load_weights(*args, **kwargs)
 
-    def _discard_update(self) -> None:
-        update, self.update = self.update, None
-        if update is not None:
-            update.discard()
+    def _set_aside(self) -> None:
+        """The one that is due keeps its bytes, for the next may be refused."""
+        if (update := self.update) is not None:
+            if update.is_writing_buffers:
+                raise Conflict(f"This engine is still fetching {update.version}: try again later")
+            if update is not self.due:
+                update.discard()
+            self.update = None
+
+    def _forget_due(self) -> None:
+        due, self.due = self.due, None
+        if due is not None and due is not self.update:
+            due.discard()
+
+    def _set_asleep(self, is_asleep: bool) -> None:
+        self.is_asleep = is_asleep
+        if self._context is not None:
+            self._context.weights.is_asleep = is_asleep
 
     def _lose(self, why: str) -> None:
         self.problem = why
@@ -233,7 +265,8 @@ class Rank:
             self._context.intact = None
 
     def offer(self, more: Callable[[], list[Stock]] = list) -> None:
-        if self._context and self._is_ready and not (self.problem or self.engine.why_not_offered()):
+        is_unfit = self.problem or self.is_asleep or self.engine.why_not_offered()
+        if self._context and self._is_ready and not is_unfit:
             self._context.offers.open(more)
 
     def withdraw(self) -> None:

@@ -120,6 +120,8 @@ def keeping_later_changes(weights: Weights) -> Iterator[None]:
     later = list(blueprint.differences(weights.loaded, current))
     try:
         yield
+        if weights.engine.keeps_scales():
+            _require_same_scales(weights)
     except BaseException:
         blueprint.restore(current)
         raise
@@ -132,6 +134,22 @@ def keeping_later_changes(weights: Weights) -> Iterator[None]:
         else:
             merged[number].pop(key, None)
     blueprint.restore(merged)
+
+
+def _require_same_scales(weights: Weights) -> None:
+    blueprint = weights.blueprint
+    containers: list[Any] = blueprint.containers
+    changed = [
+        repr(f"{blueprint.paths[number]}.{key}")
+        for number, key in blueprint.differences(weights.loaded, containers)
+        if isinstance(key, str) and "scale" in key and type(containers[number].get(key)) is float
+        if containers[number][key] != weights.loaded[number].get(key)
+    ]
+    if changed:
+        raise LayoutMismatch(
+            f"These weights change {first_few(changed)}, of which captured graphs have the old "
+            "value: restart the engine at this version, or update it to the last one"
+        )
 
 
 def _method_of(module: nn.Module) -> Any:

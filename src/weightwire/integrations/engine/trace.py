@@ -9,13 +9,14 @@ import logging
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from weightwire.errors import LayoutMismatch, first_few
 from weightwire.integrations.engine.base import Engine
@@ -52,11 +53,19 @@ _OF_THE_DEVICE: dict[Any, Callable[[torch.device], object]] = {
 _OF_THE_ADDRESS = frozenset((Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage))
 
 
-def trace(engine: Engine, blueprint: Blueprint, catalog: Catalog) -> Plan:
-    """It leaves the model as it is, but nothing may run it meanwhile."""
+def trace(
+    engine: Engine,
+    blueprint: Blueprint,
+    catalog: Catalog,
+    unmapped: Mapping[int, Tensor | None] | None = None,
+) -> Plan:
+    """It leaves the model as it is, but nothing may run it meanwhile.
+
+    `unmapped` has the storages that sleep has taken away, each with a copy if there is one.
+    """
     blocks = [torch.empty(b.nbytes, dtype=torch.uint8, device="meta") for b in blueprint.blocks]
     tracer = _Tracer(catalog, blueprint, {storage_id(block): n for n, block in enumerate(blocks)})
-    plan = tracer.plan
+    plan, tracer.unmapped = tracer.plan, unmapped or {}
     with blueprint.put_back():
         tensors = blueprint.rebuild(lambda place: place.over(blocks[place.block]))
         before = blueprint.snapshot()
@@ -137,6 +146,7 @@ class _Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.plan = Plan(catalog)
         self.disturbed: set[int] = set()
+        self.unmapped: Mapping[int, Tensor | None] = {}
         self._blueprint, self._blocks, self._thread = blueprint, blocks, threading.get_ident()
         self._parts: dict[str, dict[Part, None]] = defaultdict(dict)
         self._places: dict[int, list[Place]] = defaultdict(list)
@@ -225,6 +235,8 @@ class _Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         tensors, written = tensors_in(args, kwargs), written_by(func, args, kwargs)
         if not (tensors and (any(t.is_meta for t in tensors) or self._is_live(tensors, written))):
+            if self.unmapped:
+                args, kwargs = tree_map_only(Tensor, self._readable, (args, kwargs))
             return func(*args, **kwargs)
         is_zeroing = func is aten.zero_.default or (func is aten.fill_.Scalar and args[1] == 0)
         if not (is_zeroing and self._zero(args[0])):
@@ -280,6 +292,13 @@ class _Tracer(TorchDispatchMode):
                 self.plan.out_of_reach = block.path
                 return True
         return not writes.isdisjoint(self._others)
+
+    def _readable(self, tensor: Tensor) -> Tensor:
+        if not _has_storage(tensor) or storage_id(tensor) not in self.unmapped:
+            return tensor
+        if (copy := self.unmapped[storage_id(tensor)]) is None:
+            raise RuntimeError("it reads a table that is asleep, so wake the weights first")
+        return Place.of(0, tensor).over(copy)
 
     def _first_value(self, tensor: Tensor) -> object:
         """Of a table that the model was built with, such as which experts are this rank's."""

@@ -31,6 +31,8 @@ class Context:
         self.intact: Recipe | None = None
         """What the model is known to have."""
         self.mirror: Mirror | None = None
+        self.mirror_has: object = None
+        """The mark of the last update that has fetched into it."""
 
 
 class _Fetched(NamedTuple):
@@ -47,6 +49,7 @@ class Update:
         self._fetched: list[_Fetched] = []
         self._kept: list[Stock] = []
         self._mirror: Mirror | None = None
+        self._mark = object()
         self._step: Future[Any] = in_background(self._weights.engine.device, self._describe)
 
     @property
@@ -107,6 +110,7 @@ class Update:
         return (
             (bool(self._kept) and self._context.intact is None)
             or (self._is_plain and not self._weights.is_plain_for(self._plan_made))
+            or (self._mirror is not None and self._context.mirror_has is not self._mark)
             or self._weights.was_written
             or self._context.supply.is_superseded(self.version)
         )
@@ -151,6 +155,7 @@ class Update:
     def _fetch(self, recipe: Recipe, plan: Plan, live: dict[int, Any] | None) -> None:
         context = self._context
         if live is None:
+            context.mirror_has = self._mark
             if context.mirror is None or context.mirror.plan is not plan:
                 device = context.supply.settings.staging_device
                 context.mirror = Mirror(self._weights.blueprint, plan, device)

@@ -34,7 +34,7 @@ class Weights:
         """The storages that loading has written."""
         self.was_written = False
         """By the engine itself, since the last update was planned."""
-        self.is_tracing = False
+        self.is_tracing = self.is_asleep = False
         self.unprocessed: Snapshot = []
         self.loaded: Snapshot = []
         self._first: Snapshot = []
@@ -56,9 +56,11 @@ class Weights:
         try:
             self.is_tracing = True
             with self.as_at_the_start():
-                plan = plan or trace(self.engine, self.blueprint, catalog)
+                plan = plan or trace(self.engine, self.blueprint, catalog, self._unmapped())
         finally:
             self.is_tracing = False
+        if plan.failure and self.is_asleep:  # It may do better when awake.
+            return plan
         self._plans = [plan, *(other for other in self._plans if other is not plan)][:_PLANS_KEPT]
         return plan
 
@@ -176,6 +178,10 @@ class Weights:
             for path, home in self.homes.items()
             if path in now and (not is_plain(now[path]) or where(now[path]) != where(home))
         ]
+
+    def _unmapped(self) -> dict[int, Tensor | None]:
+        copies = {storage: copy for storage, (_, copy) in self._first_bytes.items()}
+        return {storage: copies.get(storage) for storage in self._others if self.is_asleep}
 
     def _occupants(self) -> list[tuple[int, Place | None]]:
         occupants = self.blueprint.occupants()

@@ -32,6 +32,8 @@ def update(
     go on with the new weights, or with `abort` are ended.
     """
     seconds = timeout_argument(timeout, settings := Settings.gather({}))
+    if not isinstance(abort, bool):
+        raise InvalidInput(f"`abort` must be True or False, not {repr(abort)[:80]}")
     name = None if lora is None else check_text("lora", lora)
     order = Order(check_text("model", model), check_text("version", version), name, abort, seconds)
     links = _links(urls, api_key, max(seconds, settings.timeout))

@@ -1,6 +1,7 @@
 """The routes by which each engine is asked, paused and updated."""
 
 import json
+import uuid
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Any
@@ -13,13 +14,17 @@ _NO_FLAG = "start it with --load-format weightwire"
 
 
 class Dialect(ABC):
+    pauses_for_adapters = False
+
     def __init__(self, link: Link) -> None:
         self.link = link
+        self._caller = uuid.uuid4().hex
 
     def ask(self, step: str, **fields: Any) -> list[Answer]:
         """Each rank's answer."""
+        request = {"protocol": PROTOCOL, "step": step, "caller": self._caller, **fields}
         try:
-            answers: list[Answer] = self._ask({"protocol": PROTOCOL, "step": step, **fields})
+            answers: list[Answer] = self._ask(request)
             if answers and all(answer["protocol"] >= PROTOCOL for answer in answers):
                 return answers
         except (LookupError, TypeError, ValueError):
@@ -54,6 +59,7 @@ class Dialect(ABC):
 
 
 class Vllm(Dialect):
+    pauses_for_adapters = True  # It caches prefixes by the adapter's name.
     _has_flag = False
 
     def is_paused(self, answers: list[Answer]) -> bool:
@@ -76,17 +82,12 @@ class Vllm(Dialect):
 
     def load_adapter(self, name: str, path: str, answers: list[Answer]) -> None:
         body = {"lora_name": name, "lora_path": path, "load_inplace": True}
-        was_paused = self.is_paused(answers)
-        self.pause(aborts=False)  # It caches prefixes by the adapter's name.
         try:
             self.link.post("/v1/load_lora_adapter", body)
         except NotFound as error:
             raise InvalidInput(
                 f"{error}: start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
             ) from None
-        finally:
-            if not was_paused:
-                self.resume()
 
     def _ask(self, request: dict[str, Any]) -> Any:
         # A call that fails at several ranks would leave vLLM's later answers out of step.

@@ -16,11 +16,13 @@ log = logging.getLogger(__name__)
 FORMAT = "weightwire"
 SGLANG = Host("sglang", "1.0.1", "leave out --load-format weightwire")
 _LOAD_CONFIG = "sglang.srt.configs.load_config"
+_CONTROL = "sglang.srt.managers.tokenizer_control_mixin"
 
 
 def register() -> None:
     _carefully(_hook_arguments)
     after_import(_LOAD_CONFIG, lambda: _carefully(_hook_load_config))
+    after_import(_CONTROL, lambda: _carefully(_hook_route))  # Tokenizer workers see no arguments.
 
 
 def _carefully(hook: Callable[[], None]) -> None:
@@ -44,6 +46,18 @@ def _with_files(server_args: Any, previous: Callable[[Any], None]) -> None:
     if server_args.load_format == FORMAT:
         importlib.import_module("weightwire.integrations.sglang.front").prepare_front(server_args)
     previous(server_args)
+
+
+def _hook_route() -> None:
+    wrap(sys.modules[_CONTROL].TokenizerControlMixin, "plugin_weight_update", _route)
+
+
+async def _route(original: Callable[..., Any], manager: Any, request: Any, *more: Any) -> Any:
+    if request.handler != FORMAT:
+        return await original(manager, request, *more)
+    return await importlib.import_module("weightwire.integrations.sglang.front").ask(
+        manager, request
+    )
 
 
 def _hook_load_config() -> None:

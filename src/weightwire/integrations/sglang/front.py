@@ -1,13 +1,10 @@
 """In SGLang's front process, once the flag has been seen: the model's files, and the HTTP route."""
 
 import json
-import sys
-from collections.abc import Callable
 from typing import Any
 
 from weightwire.integrations.engine.files import prepare
 from weightwire.integrations.engine.options import Options
-from weightwire.integrations.hooks import after_import, wrap
 from weightwire.integrations.sglang import FORMAT, SGLANG
 
 _CONTROL = "sglang.srt.managers.tokenizer_control_mixin"
@@ -18,7 +15,6 @@ def prepare_front(server_args: Any) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution
     from sglang.srt.environ import envs
 
-    after_import(_CONTROL, _hook_route)
     options, model = Options.parse(server_args.model_loader_extra_config), server_args.model_path
     if envs.SGLANG_USE_MODELSCOPE.get():
         return
@@ -34,20 +30,14 @@ def prepare_front(server_args: Any) -> None:
     declare_resolution(server_args, FORMAT, **decided)
 
 
-def _hook_route() -> None:
+async def ask(manager: Any, request: Any) -> Any:
+    """SGLang's own route would hold up all requests for a poll, and refuses data parallelism."""
     SGLANG.require([f"{_CONTROL}:TokenizerControlMixin._weight_update_session_replies"])
-    wrap(sys.modules[_CONTROL].TokenizerControlMixin, "plugin_weight_update", _route)
-
-
-async def _route(original: Callable[..., Any], manager: Any, request: Any, *more: Any) -> Any:
-    """SGLang's own would hold up all requests for a mere poll, and refuses data parallelism."""
-    if request.handler != FORMAT:
-        return await original(manager, request, *more)
     manager.auto_create_handle_loop()
-    ask, payload = manager.plugin_weight_update_communicator, request.payload
+    send, payload = manager.plugin_weight_update_communicator, request.payload
     writes = payload.get("step") == "apply" and payload.get("lora") is None
     replies = await (
-        manager._weight_update_session_replies(ask, request) if writes else ask(request)
+        manager._weight_update_session_replies(send, request) if writes else send(request)
     )
     if not all(reply.success for reply in replies):
         return type(replies[0]).merged(replies)

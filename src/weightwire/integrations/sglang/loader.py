@@ -21,6 +21,7 @@ _HOOKS = [
         "managers.scheduler:Scheduler.run_event_loop",
         "managers.scheduler:Scheduler.wait_for_launched_forward",
         f"{_UPDATER}.begin_weight_update",
+        f"{_UPDATER}.check_weights",
         f"{_UPDATER}.plugin_weight_update",
         f"{_UPDATER}.release_memory_occupation",
         f"{_UPDATER}.resume_memory_occupation",

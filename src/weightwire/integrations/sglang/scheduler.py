@@ -13,7 +13,7 @@ from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
 from sglang.srt.runtime_context import get_exec, get_model, get_server_args
 from torch import nn
 
-from weightwire.errors import InvalidInput, WeightwireError
+from weightwire.errors import InvalidInput
 from weightwire.integrations.compile_caches.keys import sglang_key
 from weightwire.integrations.engine.control import Control
 from weightwire.integrations.engine.rank import Rank
@@ -54,6 +54,7 @@ class _Hooks:
         wrap(manager, "plugin_weight_update", self._answer)
         wrap(manager, "release_memory_occupation", self._sleep)
         wrap(manager, "resume_memory_occupation", self._wake)
+        wrap(manager, "check_weights", self._check)
         for name in ("begin_weight_update", "update_weights_from_disk", "update_weights_from_ipc"):
             wrap(manager, name, self._overwrite)
 
@@ -67,6 +68,7 @@ class _Hooks:
 
     def _unless_torn(self, resume: _Call, scheduler: Any, request: Any) -> Any:
         if not self._rank.is_torn:
+            self._rank.turn.has_paused = False
             return resume(scheduler, request)
         log.error("weightwire: staying paused, as %s", self._rank.problem)
         return None
@@ -108,15 +110,23 @@ class _Hooks:
 
     def _wake(self, resume: _Call, manager: Any, request: Any) -> Any:
         reply = resume(manager, request)
-        try:
-            if WEIGHTS not in manager.offload_tags and self._rank.wake():
-                manager.flush_cache(empty_cache=False)
-        except WeightwireError as error:  # Raising it would end the scheduler.
-            log.error("weightwire: %s", error)
+        if WEIGHTS not in manager.offload_tags and self._rank.wake():
+            manager.flush_cache(empty_cache=False)
+        if self._rank.is_torn:
             manager.scheduler.pause_state.pause()
         return reply
 
-    def _overwrite(self, write: _Call, manager: Any, request: Any) -> Any:
-        if getattr(request, "selector", "all") != "draft":
+    def _check(self, check: _Call, manager: Any, request: Any) -> Any:
+        if request.action == "reset_tensors" and request.selector != "draft":
             self._rank.give_up()
-        return write(manager, request)
+        return check(manager, request)
+
+    def _overwrite(self, write: _Call, manager: Any, request: Any) -> Any:
+        if getattr(request, "selector", "all") == "draft":
+            return write(manager, request)
+        self._rank.withdraw()
+        if (reply := write(manager, request)).success:
+            self._rank.give_up()
+        else:  # If it got as far as `load_weights`, the rank has given up by itself.
+            self._rank.offer()
+        return reply

@@ -52,14 +52,12 @@ def _with_files(original: Callable[..., Any], arguments: Any, *args: Any, **kwar
 
 def _hook_core(module: Any) -> None:
     # A process that was spawned loads plug-ins only once it is inside `__init__`, which calls this.
-    wrap(module.EngineCore, "_initialize_kv_caches", _with_label)
+    wrap(module.EngineCore, "_initialize_kv_caches", _with_guards)
 
 
-def _with_label(original: Callable[..., Any], core: Any, *args: Any, **kwargs: Any) -> Any:
-    """vLLM puts this label on its answers, and has no flag for the first."""
-    config = core.vllm_config.load_config
-    if config.load_format == FORMAT and config.model_loader_extra_config.get("version"):
-        core.set_weight_version(config.model_loader_extra_config["version"])
+def _with_guards(original: Callable[..., Any], core: Any, *args: Any, **kwargs: Any) -> Any:
+    if core.vllm_config.load_config.load_format == FORMAT:
+        importlib.import_module("weightwire.integrations.vllm.core").prepare_core(core)
     return original(core, *args, **kwargs)
 
 

@@ -1,18 +1,16 @@
 """In vLLM's front process, once the flag has been seen: the model's files, and the HTTP routes."""
 
-import json
 import logging
 from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
 
-from weightwire.errors import InvalidInput
 from weightwire.integrations.engine.files import prepare
 from weightwire.integrations.engine.options import Options
-from weightwire.integrations.fleet.messages import PROTOCOL, EngineReport
 from weightwire.integrations.hooks import after_import, wrap
 from weightwire.integrations.vllm import FORMAT, VLLM
+from weightwire.integrations.vllm.core import request_for, require_untorn
 
 _CLIENT = "vllm.v1.engine.core_client"
 _ASYNC_LLM = "vllm.v1.engine.async_llm"
@@ -69,9 +67,8 @@ async def _from_every_replica(
 
 
 async def _unless_torn(original: Callable[..., Any], engine: Any) -> None:
-    if engine.vllm_config.load_config.load_format == FORMAT:
-        request = json.dumps({"protocol": PROTOCOL, "step": "status"})
-        answers = await engine.collective_rpc(FORMAT, args=(request,))
-        if (report := EngineReport.of("", answers, is_paused=True)).state == "torn":
-            raise InvalidInput(f"It stays paused, as {report.error or 'its replicas differ'}")
+    """Each replica's core guards itself, but cannot know that another has a different version."""
+    config = engine.vllm_config
+    if config.load_config.load_format == FORMAT and config.parallel_config.data_parallel_size > 1:
+        require_untorn(await engine.collective_rpc(FORMAT, args=request_for("status")))
     await original(engine)

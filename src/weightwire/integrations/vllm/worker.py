@@ -82,8 +82,10 @@ def _raising_once(worker: Any) -> Iterator[None]:
     """vLLM reads no more answers after one that is an error, and takes them for the next call's."""
     try:
         yield
-    except WeightwireError:
-        if worker.rank == worker.parallel_config.world_size - 1:
+    except (WeightwireError, RuntimeError) as error:
+        # vLLM's own refusals of calls out of turn are the same at every rank, as ours are.
+        is_shared = isinstance(error, WeightwireError) or "start_weight_update" in str(error)
+        if not is_shared or worker.rank == worker.parallel_config.world_size - 1:
             raise
 
 
@@ -110,9 +112,8 @@ def _sleep(control: Control, worker: Any, call: Any, level: int = 1) -> None:
 
 def _wake(control: Control, worker: Any, call: Any, tags: list[str] | None = None) -> None:
     call()
-    with _raising_once(worker):
-        if (tags is None or "weights" in tags) and control.rank.wake():
-            worker.model_runner.on_target_weights_replaced()
+    if (tags is None or "weights" in tags) and control.rank.wake():
+        worker.model_runner.on_target_weights_replaced()
 
 
 def _start_update(control: Control, worker: Any, call: Any) -> None:
@@ -162,6 +163,7 @@ _CALLS = {
         "wake_up": _wake,
         "start_weight_update": _start_update,
         "update_weights": _update,
+        "finish_weight_update": _update,
         "reset_weights": _overwrite,
         "reload_weights": _reload,
         "shutdown": _shut_down,
