@@ -29,7 +29,8 @@ def test_the_second_replica_compiles_nothing(site, tmp_path):
     first = started("a")
     eventually(lambda: caches(first)["caches"]["torch"]["published"], 60)
     assert caches(first)["misses"] > 0
-    shutil.rmtree(root / "torch_compile_cache")  # Another host has the path, but not the files.
+    # Another host has the path, but not the files. On a CPU, vLLM may have written none.
+    shutil.rmtree(root / "torch_compile_cache", ignore_errors=True)
     warm = caches(started("b"))
     assert warm["caches"]["torch"]["received"] > 0
     assert warm["hits"] + warm["vllm_hits"] > 0

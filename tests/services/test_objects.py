@@ -1,6 +1,7 @@
 import json
 import random
 import re
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -409,3 +410,25 @@ def test_a_malformed_uri(minio, use, rest):
 def test_without_the_extra(minio, use, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     failure(ww.InvalidInput, r"weightwire\[cloud\]", use(minio).fresh_uri())
+
+
+def test_a_forked_child_is_told_that_it_cannot_use_a_store(minio, use):
+    """obstore's threads do not survive a fork, and its calls would never return."""
+    uri = use(minio).put_files({"a": b"1"})
+    code = f"""
+import os, signal, sys
+from weightwire import InvalidInput
+from weightwire.storage.effort import Effort
+from weightwire.storage.objects import ObjectPlace
+ObjectPlace({uri!r}, Effort(20, 10))
+if not os.fork():
+    signal.alarm(10)
+    try:
+        ObjectPlace({uri!r}, Effort(20, 10))
+    except InvalidInput as error:
+        print(error, flush=True)
+    os._exit(0)
+print(os.wait()[1])
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert re.fullmatch(r".*spawn.*\n0\n", printed), printed

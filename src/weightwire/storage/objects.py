@@ -5,6 +5,7 @@ obstore copies them, and neither obeys Retry-After nor shows it.
 """
 
 import importlib
+import os
 import re
 import threading
 import time
@@ -38,6 +39,7 @@ _SIGNATURE_LIFE = timedelta(hours=1)
 _SIGN_AGAIN_SECONDS = 1800
 _CHUNK_BYTES = 1 << 20
 _T = TypeVar("_T")
+_first_user: dict[str, int] = {}
 
 
 class _Refused(Exception):
@@ -61,6 +63,11 @@ class ObjectPlace(Place):
                     f"Reading {scheme}:// needs {package}: install the extra `cloud`, with "
                     "`pip install 'weightwire[cloud]'`"
                 ) from None
+        if _first_user.setdefault("pid", os.getpid()) != os.getpid():
+            raise InvalidInput(
+                "This process was forked from one that had read an object store, and obstore "
+                "would hang in it: start it with spawn"
+            )
         self._root = f"{scheme}://{authority}/"
         self.model = (self._root + key).removesuffix("/")
         self._cloud, self._effort, self._web = _CLOUDS[scheme](authority), effort, Web()

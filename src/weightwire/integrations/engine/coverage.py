@@ -43,7 +43,11 @@ def require_whole(
             missing &= baseline.used
         if missing:
             names = first_few([repr(name) for name in sorted(missing, key=layer_order)])
-            raise LayoutMismatch(f"The model needs {names}, which {what} lacks: {_WAY_OUT}")
+            odd = sorted(map(repr, plan.catalog.keys() - base.keys()))
+            instead = f", though it has {first_few(odd)}" if odd else ""
+            raise LayoutMismatch(
+                f"The model needs {names}, which {what} lacks{instead}: {_WAY_OUT}"
+            )
         if not plan.failure or (baseline.failure and plan.catalog.keys() == base.keys()):
             return
     if plan.failure:

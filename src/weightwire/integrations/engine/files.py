@@ -1,15 +1,18 @@
 """A model's small files, and LoRA adapters, from peers. Engines read both from the disk."""
 
+import json
 import logging
 import os
 import re
+import subprocess
+import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from weightwire.client import Client, connect
-from weightwire.errors import InvalidInput, WeightwireError
+from weightwire.errors import InvalidInput, Unavailable, WeightwireError
 from weightwire.integrations.engine.options import Options
 from weightwire.storage.cache import Cache
 from weightwire.storage.objects import SCHEMES
@@ -41,19 +44,41 @@ def prepare(model: str, revision: str | None, options: Options, *, with_code: bo
         return Prepared(options._replace(checkpoint=os.path.abspath(model)))
     in_bucket, wanted = _is_in_bucket(model), options.revision or revision or None
     try:
-        with connect() as client:  # The engine may fork, so this process serves nothing.
-            pinned = client.resolve(model, revision=wanted).version if in_bucket else wanted
-            files = fetch_small_files(client, model, pinned, with_code=with_code, serve=False)
+        commit, folder, has_hub = _fetch_apart(model, wanted, with_code)
     except WeightwireError as error:
         if in_bucket:
             raise
         log.warning("Leaving the config and the tokenizer to the engine: %s", error)
         return Prepared(options._replace(checkpoint=model, revision=wanted or ""))
+    return Prepared(options._replace(checkpoint=model, revision=commit), "" if has_hub else folder)
+
+
+def _fetch_apart(*arguments: object) -> tuple[str, str, bool]:
+    """In a process of its own, for the engine may fork, which gRPC and obstore do not survive."""
+    command = [sys.executable, "-P", "-m", __name__, json.dumps(arguments)]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    ended = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=False)
+    if ended.returncode:
+        raise Unavailable(f"Fetching the model's config ended with {ended.returncode}: see above")
+    if isinstance(answer := json.loads(ended.stdout.splitlines()[-1]), str):
+        raise Unavailable(answer)
+    commit, folder, has_hub = answer
+    return commit, folder, has_hub
+
+
+def _fetch_here(model: str, wanted: str | None, with_code: bool) -> tuple[str, str, bool] | str:
+    """The pinned revision, the folder, and whether the engine can reach the Hub. Or an error."""
+    in_bucket = _is_in_bucket(model)
+    try:
+        with connect() as client:
+            pinned = client.resolve(model, revision=wanted).version if in_bucket else wanted
+            files = fetch_small_files(client, model, pinned, with_code=with_code, serve=False)
+    except WeightwireError as error:
+        return str(error)
     commit = pinned if in_bucket and pinned else files.version.partition("-")[0]
-    # Only a branch that was looked up without a hitch shows that the engine can reach the Hub.
+    # Only a branch that was looked up without a hitch shows that the Hub answers.
     has_hub = not (in_bucket or files.report.fallbacks or commit == wanted or _is_offline())
-    options = options._replace(checkpoint=model, revision=commit)
-    return Prepared(options, "" if has_hub else str(files.path))
+    return commit, str(files.path), has_hub
 
 
 def fetch_small_files(
@@ -94,3 +119,7 @@ def _is_offline() -> bool:
     from huggingface_hub import constants
 
     return bool(constants.HF_HUB_OFFLINE)
+
+
+if __name__ == "__main__":
+    print(json.dumps(_fetch_here(*json.loads(sys.argv[1]))))
