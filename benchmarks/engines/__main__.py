@@ -52,9 +52,8 @@ def save_llama(folder):
 @contextmanager
 def engine(kind, folder, server=None):
     env, flags = {"OMP_NUM_THREADS": None, "WEIGHTWIRE_SERVER": server}, []
-    if server is None:
-        env["PYTHONPATH"] = HERE / "timer"
-    elif kind == "vllm":
+    env["PYTHONPATH"] = HERE / "timer"
+    if server and kind == "vllm":
         flags = ["--weight-transfer-config", '{"backend": "weightwire"}']
     options = {"load_format": server and "weightwire", "dtype": "bfloat16"}
     started = servers.start(kind, folder, env=env, flags=flags, **options)
@@ -69,7 +68,8 @@ def rank_of(replica):
 
 
 def whole_seconds(replica):
-    return float("".join(WHOLE.findall(replica.log)[0]))
+    (warming,) = re.findall(r"Warming took (\S+) s", replica.log)
+    return float("".join(WHOLE.findall(replica.log)[0])) - float(warming)
 
 
 def worker(name):
@@ -109,27 +109,32 @@ def measure(kind, folder, rounds):
                     times["pause"].append(report.paused_seconds)
                     assert (replica.tokens(PROMPT) == expected) == bool(step % 2)
                     times["copy"].append(trainer.call("copy"))
-                note("\n".join(line for line in replica.log.splitlines() if "weightwire: " in line))
     return {case: statistics.median(seconds) for case, seconds in times.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--engine", choices=servers.ENGINES, action="append")
     parser.add_argument("--model", choices=("llama", "smollm2"), action="append")
-    arguments, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
     os.environ.update(UCX_NET_DEVICES="lo")
+    head = ["Engine", "Model", *COLUMNS, *(f"{a} / {b}" for a, b in RATIOS)]
+    show(head)
+    show(["---"] * len(head))
     with tempfile.TemporaryDirectory() as scratch:
         for model in arguments.model or ("llama", "smollm2"):
-            folder = save_llama(scratch) if model == "llama" else download.smollm2()
+            folder = Path(save_llama(scratch) if model == "llama" else download.smollm2())
+            size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+            os.environ["BENCH_WARM_BYTES"] = str(5 * size // 2)
             for kind in arguments.engine or servers.ENGINES:
                 took = measure(kind, folder, arguments.rounds)
                 cells = [f"{took[case]:.3f} s" for case in COLUMNS.values()]
-                rows.append([kind, model, *cells, *(f"{took[a] / took[b]:.2f}" for a, b in RATIOS)])
-    head = ["Engine", "Model", *COLUMNS, *(f"{a} / {b}" for a, b in RATIOS)]
-    for row in (head, ["---"] * len(head), *rows):
-        print(f"| {' | '.join(row)} |")
+                show([kind, model, *cells, *(f"{took[a] / took[b]:.2f}" for a, b in RATIOS)])
+
+
+def show(row):
+    print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import weightwire as ww
+from benchmarks.engines.timer.fresh_memory import warm
 from weightwire.memory.syscalls import prefer_huge_pages
 
 
@@ -20,6 +21,7 @@ class Reader:
         for tensor in into.values() if huge else ():
             prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
         with ww.connect(server) as client:
+            warm()
             began = time.perf_counter()
             report = client.pull(model, version, into).report
             seconds = time.perf_counter() - began
@@ -42,7 +44,10 @@ class Trainer:
         self.holding = self.client.publish(model, version, self.tensors)
 
     def copy(self):
-        """On all of torch's threads, between tensors that have been touched."""
+        """On all of torch's threads. The best of three, as idle pages may have to come back."""
+        return min(self._copy() for _ in range(3))
+
+    def _copy(self):
         began = time.perf_counter()
         for twin, tensor in zip(self.twins, self.tensors.values(), strict=True):
             twin.copy_(tensor)

@@ -1,18 +1,16 @@
 """Times an engine's own loader over the span that weightwire reports for itself.
 
-That is from the built model to the post-processed one. Only the baseline's processes import this.
+That is from the built model to the post-processed one. For either, memory is warmed just before.
 """
 
 import sys
 import time
 
+from fresh_memory import warm
+
 from weightwire.integrations.hooks import after_import, wrap
 
-STEPS = {
-    "vllm.model_executor.model_loader.default_loader": ("DefaultModelLoader", "load_weights"),
-    "vllm.model_executor.model_loader.utils": ("", "process_weights_after_loading"),
-    "sglang.srt.model_loader.loader": ("DefaultModelLoader", "load_weights"),
-}
+VLLM, SGLANG = "vllm.model_executor.model_loader", "sglang.srt.model_loader.loader"
 
 
 def timed(step, *args, **kwargs):
@@ -22,13 +20,22 @@ def timed(step, *args, **kwargs):
     return result
 
 
-def hook(module, owner, name):
+def then_warm(build, *args, **kwargs):
+    model = build(*args, **kwargs)
+    print(f"Warming took {warm()} s", flush=True)
+    return model
+
+
+def hook(module, owner, name, around):
     def act():
         found = sys.modules[module]
-        wrap(getattr(found, owner) if owner else found, name, timed)
+        wrap(getattr(found, owner) if owner else found, name, around)
 
     after_import(module, act)
 
 
-for module, (owner, name) in STEPS.items():
-    hook(module, owner, name)
+hook(f"{VLLM}.base_loader", "BaseModelLoader", "create_model", then_warm)
+hook(f"{VLLM}.default_loader", "DefaultModelLoader", "load_weights", timed)
+hook(f"{VLLM}.utils", "", "process_weights_after_loading", timed)
+hook(SGLANG, "DefaultModelLoader", "construct_model", then_warm)
+hook(SGLANG, "DefaultModelLoader", "load_weights", timed)
