@@ -1,6 +1,9 @@
 """Copies between the caller's tensors and weightwire's own, in the order of the caller's stream."""
 
+import ctypes
 from collections.abc import Sequence
+from itertools import compress
+from operator import not_
 
 import numpy as np
 import torch
@@ -9,8 +12,10 @@ from torch import Tensor
 from weightwire.layout.blocks import batches
 from weightwire.memory.device import wait_for_callers
 from weightwire.memory.lanes import run_lanes, usable_cores
+from weightwire.memory.tensors import is_ordinary
 
 _BYTES_PER_TURN = 32 << 20
+_BYTES_PER_MOVE = 16 << 20
 _MAX_THREADS = 8
 
 
@@ -23,10 +28,45 @@ def copy_tensors(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
             return _copy(pairs)
         finally:
             wait_for_callers(devices)
+    if sum(target.nbytes for target, _ in pairs) > _BYTES_PER_TURN:
+        moves = [_is_a_move(*pair) for pair in pairs]
+        _move(list(compress(pairs, moves)))
+        pairs = list(compress(pairs, map(not_, moves)))
     # Launchers limit torch to one thread, and one core copies at a fraction of the memory's rate.
     lanes = min(usable_cores(), _MAX_THREADS) // torch.get_num_threads()
     sizes = np.fromiter((target.nbytes for target, _ in pairs), dtype=np.int64)
     run_lanes(batches(sizes, _BYTES_PER_TURN), lambda batch: _copy(pairs[batch]), lanes)
+
+
+def _is_a_move(target: Tensor, source: Tensor) -> bool:
+    """Whether the one's bytes, as they lie, are what the other should have."""
+    return (target.dtype, target.shape) == (source.dtype, source.shape) and all(
+        is_ordinary(type(each))
+        and each.is_contiguous()
+        and each.data_ptr()
+        and not (each.is_conj() or each.is_neg())
+        for each in (target, source)
+    )
+
+
+def _move(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """torch's threads wait for each other after every tensor, so one busy core holds up all."""
+    moves = [
+        (target.data_ptr() + at, source.data_ptr() + at, min(_BYTES_PER_MOVE, target.nbytes - at))
+        for target, source in pairs
+        for at in range(0, target.nbytes, _BYTES_PER_MOVE)
+    ]
+
+    def move(batch: slice) -> None:
+        for each in moves[batch]:
+            ctypes.memmove(*each)
+
+    for target, _ in pairs:
+        if not target.is_inference():  # Autograd must learn that what it has saved is gone.
+            torch.autograd.graph.increment_version(target)
+    sizes = np.fromiter((nbytes for _, _, nbytes in moves), dtype=np.int64)
+    # Two to a core, or a process that spins while it waits for us, as vLLM's does, keeps one.
+    run_lanes(batches(sizes, _BYTES_PER_MOVE), move, 2 * min(usable_cores(), _MAX_THREADS))
 
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
