@@ -3,6 +3,11 @@
 On a CPU the engines keep their memory through any sleep, so the tests spoil it themselves.
 """
 
+import os
+import signal
+import time
+from contextlib import suppress
+
 import pytest
 
 import weightwire as ww
@@ -144,6 +149,13 @@ def test_the_engines_own_update_withdraws_the_offers(site, engine, old):
 
 def test_it_withdraws_when_it_is_stopped(site, engine, old):
     """It must come last. The holders of an engine that is killed count until their lease ends."""
+    for pid in (ranks := engine.rank_pids()):  # Slow ranks lose any race against being killed.
+        os.kill(pid, signal.SIGSTOP)
+    engine.process.terminate()
+    time.sleep(1)
+    for pid in ranks:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
     engine.stop()
     versions = site.client.versions(old.model)
     assert not any(each.holders for each in versions if each.version == old.version)

@@ -1,6 +1,7 @@
 """In vLLM's front process, once the flag has been seen: the model's files, and the HTTP routes."""
 
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ def prepare_front(arguments: Any) -> None:
         ]
     )
     after_import(_CLIENT, _hook_routes)
+    # Unless this is set, even to its default, vLLM kills its ranks before they can withdraw.
+    os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "5")
     options = Options.parse(arguments.model_loader_extra_config)
     if envs.VLLM_USE_MODELSCOPE:
         return
