@@ -63,3 +63,9 @@ def test_it_writes_a_tensor_that_was_made_in_inference_mode():
         target = torch.zeros(1000)
     copy_tensors([(target, torch.ones(1000))])
     assert target.eq(1).all()
+
+
+def test_the_owner_can_still_free_a_storage_as_fsdp_does():
+    target, source = torch.zeros(1000), torch.ones(1000)
+    copy_tensors([(target, source)])
+    assert [each.untyped_storage().resize_(0).nbytes() for each in (target, source)] == [0, 0]

@@ -1,16 +1,17 @@
 """Copies between the caller's tensors and weightwire's own, in the order of the caller's stream."""
 
-import ctypes
 from collections.abc import Sequence
 from itertools import compress
 from operator import not_
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from weightwire.layout.blocks import batches
 from weightwire.memory.device import wait_for_callers
+from weightwire.memory.host import ADDRESS_SPACE
 from weightwire.memory.lanes import run_lanes, usable_cores
 from weightwire.memory.tensors import is_ordinary
 
@@ -58,8 +59,9 @@ def _move(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     ]
 
     def move(batch: slice) -> None:
-        for each in moves[batch]:
-            ctypes.memmove(*each)
+        for to, start, nbytes in moves[batch]:
+            # This is a vector loop. `copyto` is `memmove`, which takes a fifth longer on an EPYC.
+            np.positive(_bytes_at(start, nbytes), out=_bytes_at(to, nbytes))
 
     for target, _ in pairs:
         if not target.is_inference():  # Autograd must learn that what it has saved is gone.
@@ -67,6 +69,11 @@ def _move(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     sizes = np.fromiter((nbytes for _, _, nbytes in moves), dtype=np.int64)
     # Two to a core, or a process that spins while it waits for us, as vLLM's does, keeps one.
     run_lanes(batches(sizes, _BYTES_PER_MOVE), move, 2 * min(usable_cores(), _MAX_THREADS))
+
+
+def _bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
+    """Not by `Tensor.numpy`, after which the owner could never resize the storage."""
+    return np.frombuffer(ADDRESS_SPACE[address : address + nbytes], dtype=np.uint8)
 
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
