@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import uuid
 from contextlib import ExitStack
@@ -31,6 +32,9 @@ os.environ.update(
         filter(None, [str(ROOT), str(ROOT / "src"), os.environ.get("PYTHONPATH")])
     ),
 )
+
+# A shell's background job starts with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import weightwire as ww  # noqa: E402
 from tests.support.hub import Hub  # noqa: E402
