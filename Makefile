@@ -10,14 +10,14 @@ RUN ?= .venv/bin/python
 READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 
 # The folders that need more than `make test` sets up, or more time than it has.
-APART = $(addprefix --ignore tests/,rl services engines fabric_lab libfabric transport/test_nixl.py)
+APART = $(addprefix --ignore tests/,rl services engines modelexpress fabric_lab libfabric transport/test_nixl.py)
 OVER_NIXL = $(patsubst %,tests/transfer/test_%.py,swarm steps faults relays resharding ranks holding staged stream casts snapshots)
 SHARING = tests/services/test_sharing.py
 
-PROTOS = $(wildcard src/weightwire/protocol/*.proto)
+PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-rl test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-engines bench-caches bench-gpu
+.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-engines bench-caches bench-gpu
 
 all: proto docs
 
@@ -43,6 +43,11 @@ test-storage: $(READY) .services/ready
 
 test-rl: .venv/ready-rl
 	$(RUN) -m pytest -m "not gpu" tests/rl
+
+# The stock client looks for a route to a public address unless told otherwise, so it gets none.
+test-modelexpress: $(READY) .services/ready .venv-modelexpress/ready
+	unshare -rn sh -ec 'ip link set lo up; exec "$$@"' sh \
+	    $(RUN) -m pytest -m "not gpu" $(or $(ARGS),-n 2 --dist loadfile tests/modelexpress)
 
 # The engines dial out by themselves, so they get a network with nothing but loopback. One test may
 # start several, which takes longer than the usual limit.

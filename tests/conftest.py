@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-THE_USERS = ("WEIGHTWIRE_", "AWS_", "GOOGLE_", "GCE_", "AZURE_", "IDENTITY_", "STORAGE_EMULATOR_")
+THE_USERS = ("WEIGHTWIRE_", "MX_", "MODEL_EXPRESS_")
+THE_USERS += ("AWS_", "GOOGLE_", "GCE_", "AZURE_", "IDENTITY_", "STORAGE_EMULATOR_")
 NOBODY = "127.0.0.1:9"
 
 # Before anything is imported: no test may reach beyond loopback, or see the user's settings.

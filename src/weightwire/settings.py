@@ -338,6 +338,18 @@ class Settings:
         "How long the coordinator counts a silent holder or reader, in seconds. "
         "A version with no holder is forgotten after 15 leases.",
     )
+    stale_after: float = _setting(
+        90.0,
+        parse_seconds,
+        "90",
+        "The `lease` of [ModelExpress](migrating.md) sources and workers, in seconds.",
+    )
+    forget_after: float = _setting(
+        3600.0,
+        parse_seconds,
+        "3600",
+        "How long the coordinator keeps their stale sources and released versions, in seconds.",
+    )
 
     @classmethod
     def gather(cls, arguments: Mapping[str, object]) -> "Settings":

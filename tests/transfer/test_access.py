@@ -38,7 +38,7 @@ def advertise_instead(client, model, address):
     directory.announce(version.record, version.holders[0], 5)
 
 
-@pytest.mark.parametrize("method", [method.name for method in SERVICE.methods])
+@pytest.mark.parametrize("method", [method.name for method in SERVICE.calls.methods])
 @pytest.mark.parametrize("metadata", [(), (("weightwire-proof", "0" * 64),)])
 def test_every_call_of_the_coordinator_needs_the_token(method, metadata):
     with (
@@ -46,7 +46,7 @@ def test_every_call_of_the_coordinator_needs_the_token(method, metadata):
         grpc.insecure_channel(coordinator.address) as channel,
     ):
         with pytest.raises(grpc.RpcError) as caught:
-            channel.unary_unary(f"/{SERVICE.full_name}/{method}")(b"", metadata=metadata)
+            channel.unary_unary(f"/{SERVICE.path}/{method}")(b"", metadata=metadata)
         assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 

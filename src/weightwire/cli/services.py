@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import time
+from functools import partial
 from typing import Any
 
 from weightwire.cli.admin import listed_versions
 from weightwire.cli.output import say, say_json, showing_progress
-from weightwire.client import serve
+from weightwire.coordinator.server import Coordinator
 from weightwire.errors import InvalidInput
+from weightwire.modelexpress.server import StockServer
 from weightwire.settings import Settings
 from weightwire.storage.cache import Cache
 from weightwire.storage.names import Choice
@@ -18,8 +20,9 @@ from weightwire.transfer.node import Node
 from weightwire.transfer.seed import seed
 
 
-def run_coordinator(listen: str, as_json: bool, **settings: Any) -> None:
-    with serve(listen, **settings) as coordinator:
+def run_coordinator(listen: str, as_json: bool, **arguments: Any) -> None:
+    settings = Settings.gather(arguments)
+    with Coordinator(listen, settings, partial(StockServer, settings)) as coordinator:
         ready = {"address": coordinator.address}
         sentence = f"The coordinator is listening on {coordinator.listening_on}"
         _run_until_stopped(as_json, [(ready, sentence)])

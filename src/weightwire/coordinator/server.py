@@ -1,10 +1,12 @@
-"""The coordinator as a gRPC server. Every call but the health check needs the token."""
+"""The coordinator as a gRPC server. Every call but the health checks needs the token."""
 
 import atexit
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -12,37 +14,43 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from weightwire import addresses
 from weightwire.addresses import Address
 from weightwire.coordinator.directory import Directory
+from weightwire.coordinator.mounts import Access, Door, Extension, Mount
 from weightwire.coordinator.stores import open_store
-from weightwire.coordinator.stores.base import StoreError
+from weightwire.coordinator.stores.base import Store, StoreError
 from weightwire.coordinator.threads import DaemonPool
 from weightwire.errors import InvalidInput
-from weightwire.protocol import auth
-from weightwire.protocol import coordinator_pb2 as pb
-from weightwire.protocol.directory_client import MAX_MESSAGE_BYTES, SERVICE
+from weightwire.protocol.directory_client import SERVICE
+from weightwire.protocol.routes import Status, routes
 from weightwire.settings import Settings
 
 MAX_CALLS = 10_000
 
 _GRACE_SECONDS = 1.0
 _OPTIONS = (
-    (
-        "grpc.so_reuseport",
-        0,
-    ),  # Or two coordinators would silently share a port and split the fleet.
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),  # Or two coordinators would share a port and split the fleet.
+    # By default gRPC hangs up on a client that pings while idle, or oftener than every 5 minutes.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
 )
 
 
 class Coordinator:
     """A running coordinator. `address` is what to pass to `connect`."""
 
-    def __init__(self, listen: str, settings: Settings) -> None:
+    def __init__(
+        self, listen: str, settings: Settings, extend: Callable[[Store], Extension] | None = None
+    ) -> None:
         bound = _check_address(listen, settings)
-        self._proof = auth.coordinator_proof(settings.token).encode() if settings.token else None
+        self._door = Door(settings.token)
         self._store = open_store(settings.store)
         self._pool = DaemonPool()
-        self._server = grpc.server(self._pool, options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
-        self._mount(Directory(self._store, settings.lease))
+        self._extension = None if extend is None else extend(self._store)
+        mounts = [Mount(SERVICE, Directory(self._store, settings.lease), Access.PROOF)]
+        mounts += self._extension.mounts if self._extension else []
+        longest = max(mount.service.max_request_bytes for mount in mounts)
+        options = (*_OPTIONS, ("grpc.max_receive_message_length", longest))
+        self._server = grpc.server(self._pool, options=options, maximum_concurrent_rpcs=MAX_CALLS)
+        self._mount(mounts)
         try:
             port = self._server.add_insecure_port(str(bound))
         except RuntimeError:
@@ -56,6 +64,8 @@ class Coordinator:
         if addresses.is_wildcard(bound.host):
             bound = bound._replace(host="::1" if ":" in bound.host else "127.0.0.1")
         self.address = str(Address(bound.host, port))
+        if self._extension is not None:
+            self._extension.start(Address(bound.host, port))
         atexit.register(self.close)
 
     def close(self) -> None:
@@ -66,6 +76,8 @@ class Coordinator:
                 self._closed = True
                 atexit.unregister(self.close)
                 self._health.enter_graceful_shutdown()
+                if self._extension is not None:
+                    self._extension.close()
                 stopped = self._server.stop(grace=_GRACE_SECONDS)
                 self._store.close()  # This ends the watches.
                 stopped.wait()
@@ -77,36 +89,23 @@ class Coordinator:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _mount(self, directory: Directory) -> None:
-        # Built from the service's own list of calls, so that a new one cannot miss the token check.
-        handlers = {
-            method.name: grpc.unary_unary_rpc_method_handler(
-                self._guarded(getattr(directory, method.name.lower())),
-                getattr(pb, method.input_type.name).FromString,
-                getattr(pb, method.output_type.name).SerializeToString,
-            )
-            for method in SERVICE.methods
-        }
-        service = grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
-        self._server.add_generic_rpc_handlers([service])
+    def _mount(self, mounts: Sequence[Mount]) -> None:
         self._health = health.HealthServicer()
-        self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        for service, rules, access in mounts:
+            guard = partial(self._guard, access)
+            self._server.add_generic_rpc_handlers([routes(service, rules, guard)])
+            self._health.set(service.path, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
-    def _guarded(self, rule: Callable[[Any], Any]) -> Callable[[Any, grpc.ServicerContext], Any]:
-        def handle(request: Any, context: grpc.ServicerContext) -> Any:
-            given = str(dict(context.invocation_metadata()).get(auth.COORDINATOR_HEADER, ""))
-            if self._proof is not None and not auth.matches(given.encode(), self._proof):
-                context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong")
-            try:
-                return rule(request)
-            except InvalidInput as error:
-                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-            except StoreError as error:
-                why = "it is stopping" if self._closed else f"The store is not working: {error}"
-                context.abort(grpc.StatusCode.UNAVAILABLE, why)
-
-        return handle
+    @contextmanager
+    def _guard(self, access: Access, context: grpc.ServicerContext) -> Iterator[None]:
+        if not self._door.admits(access, context.invocation_metadata()):
+            raise Status(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong")
+        try:
+            yield
+        except StoreError as error:
+            why = "it is stopping" if self._closed else f"The store is not working: {error}"
+            raise Status(grpc.StatusCode.UNAVAILABLE, why) from None
 
 
 def _check_address(listen: object, settings: Settings) -> Address:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 
 from weightwire.coordinator.stores.base import Store
-from weightwire.protocol.directory_client import MAX_WATCH_SECONDS
+from weightwire.protocol.link import MAX_WATCH_SECONDS
 
 _REST_PER_LOOK = 3  # So that, however many watch, most of the time is left for other calls.
 _MAX_REST_SECONDS = 1.0

@@ -1,177 +1,76 @@
-"""The coordinator's client. Every call has a deadline, and is repeated until then if it is lost."""
+"""The client of the coordinator's directory."""
 
-import logging
-import random
-import threading
-import time
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
-import grpc
-
-from weightwire.errors import InvalidInput, Unauthorized, Unavailable
-from weightwire.protocol import auth
 from weightwire.protocol import coordinator_pb2 as pb
+from weightwire.protocol.link import BRIEFLY, Link
+from weightwire.protocol.routes import Service
 from weightwire.settings import Settings
-from weightwire.telemetry import printable
 
-log = logging.getLogger(__name__)
-
-SERVICE = pb.DESCRIPTOR.services_by_name["Coordinator"]
-MAX_MESSAGE_BYTES = 64 << 20
-MAX_WATCH_SECONDS = 20.0  # A watch is renewed this often, which notices a coordinator that hangs.
-MIN_ATTEMPT_SECONDS = 1.0  # Even a `timeout` of 0 gets one real attempt.
-BRIEFLY = 0.5  # How long to keep trying where the work can go on without the coordinator.
-
-_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-_WARN_AFTER_SECONDS = 3.0
-_CHANNEL_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),  # Dial what the user named, whatever http_proxy says.
-    ("grpc.service_config_disable_resolution", 1),
-    ("grpc.use_local_subchannel_pool", 1),  # A new client does not inherit another's backoff.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-)
+_CALLS = pb.DESCRIPTOR.services_by_name["Coordinator"]
+SERVICE = Service(_CALLS.full_name, _CALLS, 64 << 20)
 
 
-class DirectoryClient:
-    """`patience` is how long a call keeps trying. `None` is for a call that may fail."""
-
+class DirectoryClient(Link):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._closed = threading.Event()
-        self._proof = ((auth.COORDINATOR_HEADER, auth.coordinator_proof(settings.token)),)
-        self._channel = grpc.insecure_channel(f"dns:///{settings.server}", _CHANNEL_OPTIONS)
-        self._methods = {
-            method.name: self._channel.unary_unary(
-                f"/{SERVICE.full_name}/{method.name}",
-                getattr(pb, method.input_type.name).SerializeToString,
-                getattr(pb, method.output_type.name).FromString,
-            )
-            for method in SERVICE.methods
-        }
+        super().__init__(settings, SERVICE)
 
     def announce(
         self, record: pb.Record, holder: pb.Holder | None, patience: float | None
     ) -> pb.AnnounceReply:
         request = pb.AnnounceRequest(record=record, holder=holder)
-        reply: pb.AnnounceReply = self._call("Announce", request, patience)
+        reply: pb.AnnounceReply = self.call("Announce", request, patience)
         return reply
 
     def heartbeat(self, claims: Sequence[pb.Claim], load: float | None) -> pb.HeartbeatReply:
         request = pb.HeartbeatRequest(claims=claims, load=load)
-        reply: pb.HeartbeatReply = self._call("Heartbeat", request, None)
+        reply: pb.HeartbeatReply = self.call("Heartbeat", request, None)
         return reply
 
     def join(self, request: pb.JoinRequest, patience: float | None) -> pb.JoinReply:
-        reply: pb.JoinReply = self._call("Join", request, patience)
+        reply: pb.JoinReply = self.call("Join", request, patience)
         return reply
 
     def leave(self, claim: pb.Claim) -> None:
-        self._call("Leave", claim, 0)
+        self.call("Leave", claim, 0)
 
     def withdraw(self, claims: Sequence[pb.Claim], patience: float) -> None:
-        self._call("Withdraw", pb.WithdrawRequest(claims=claims), min(patience, BRIEFLY))
+        self.call("Withdraw", pb.WithdrawRequest(claims=claims), min(patience, BRIEFLY))
 
     def retire(self, model: str, version: str, patience: float) -> None:
         request = pb.RetireRequest(model=model, version=version, request_id=uuid.uuid4().hex)
-        self._call("Retire", request, patience)
+        self.call("Retire", request, patience)
 
     def find(
         self, name: pb.Name, network: str, seen_tag: str, wait: float, patience: float | None
     ) -> pb.FindReply:
         request = pb.FindRequest(name=name, network=network, seen_tag=seen_tag)
-        reply: pb.FindReply = self._call("Find", request, patience, wait)
+        reply: pb.FindReply = self.call("Find", request, patience, wait)
         return reply
 
     def next(
         self, model: str, after: str, after_stamp: int, wait: float, patience: float
     ) -> pb.NextReply:
         request = pb.NextRequest(model=model, after=after, after_stamp=after_stamp)
-        reply: pb.NextReply = self._call("Next", request, patience, wait)
+        reply: pb.NextReply = self.call("Next", request, patience, wait)
         return reply
 
     def list(self, model: str, patience: float) -> Sequence[pb.Version]:
-        reply: pb.ListReply = self._call("List", pb.ListRequest(model=model), patience)
+        reply: pb.ListReply = self.call("List", pb.ListRequest(model=model), patience)
         return reply.versions
 
     def follow(self, followers: Sequence[pb.Follower]) -> pb.FollowReply:
-        reply: pb.FollowReply = self._call("Follow", pb.FollowRequest(followers=followers), 0)
+        reply: pb.FollowReply = self.call("Follow", pb.FollowRequest(followers=followers), 0)
         return reply
 
     def tally(self, request: pb.TallyRequest, wait: float) -> pb.TallyReply:
-        reply: pb.TallyReply = self._call("Tally", request, wait, wait)
+        reply: pb.TallyReply = self.call("Tally", request, wait, wait)
         return reply
 
     def consult(self, request: pb.ConsultRequest, wait: float) -> pb.ConsultReply:
-        reply: pb.ConsultReply = self._call("Consult", request, None, max(wait, 0))
+        reply: pb.ConsultReply = self.call("Consult", request, None, max(wait, 0))
         return reply
 
     def post(self, request: pb.PostRequest) -> None:
-        self._call("Post", request, None)
-
-    def close(self) -> None:
-        self._closed.set()
-        self._channel.close()
-
-    def _call(self, method: str, request: Any, patience: float | None, wait: float = 0) -> Any:
-        began = time.monotonic()
-        give_up = began + (BRIEFLY if patience is None else patience)
-        pause, warned = 0.05, False
-        while True:
-            now = time.monotonic()
-            watching = min(max(began + wait - now, 0), MAX_WATCH_SECONDS)
-            if wait:
-                request.wait_seconds = watching
-            answering = self._settings.stall_timeout
-            if patience is not None:
-                answering = min(answering, give_up - now - watching)
-            try:
-                limit = watching + max(answering, MIN_ATTEMPT_SECONDS)
-                return self._methods[method](request, timeout=limit, metadata=self._proof)
-            except ValueError:  # How gRPC says that the channel is closed.
-                if not self._closed.is_set():
-                    raise
-            except grpc.RpcError as error:
-                if not self._closed.is_set():
-                    failure = self._explain(error)
-                    if not _is_lost(error) or time.monotonic() >= give_up:
-                        raise failure from None
-                    if not warned and time.monotonic() - began > _WARN_AFTER_SECONDS:
-                        warned = True
-                        log.warning("%s. Trying for up to %.0f s.", failure, give_up - began)
-            if self._closed.wait(min(random.uniform(pause / 2, pause), give_up - time.monotonic())):
-                raise InvalidInput("This client is closed: make another with connect()")
-            pause = min(2 * pause, 2.0)
-
-    def _explain(self, error: grpc.RpcError) -> Exception:
-        code, details = error.code(), printable(error.details() or "")
-        who = f"The coordinator at {self._settings.server}"
-        if code == grpc.StatusCode.UNAUTHENTICATED:
-            problem = "refused the token" if self._settings.token else "needs a token"
-            return Unauthorized(
-                f"{who} {problem}: set WEIGHTWIRE_TOKEN to the one that it runs with"
-            )
-        if code == grpc.StatusCode.INVALID_ARGUMENT:
-            return InvalidInput(details)
-        if code == grpc.StatusCode.UNIMPLEMENTED:
-            return Unavailable(
-                f"{who} does not speak this weightwire's protocol: check the `server` setting, "
-                "or upgrade it"
-            )
-        if details.startswith("The store") or not _is_lost(error):
-            return Unavailable(f"{who} failed. {details}")
-        # gRPC's own text nests several layers. The last says what happened.
-        cause = "no reply" if code != grpc.StatusCode.UNAVAILABLE else details.rpartition(": ")[2]
-        return Unavailable(
-            f"{who} cannot be reached ({cause}): start one with `weightwire serve`, or point the "
-            "`server` setting (WEIGHTWIRE_SERVER) at yours"
-        )
-
-
-def _is_lost(error: grpc.RpcError) -> bool:
-    # A coordinator that stops cancels the calls that it was answering.
-    return error.code() in (*_LOST, grpc.StatusCode.CANCELLED)
+        self.call("Post", request, None)

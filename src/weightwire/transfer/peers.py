@@ -15,7 +15,7 @@ from weightwire import addresses
 from weightwire.addresses import Address
 from weightwire.errors import InvalidInput, Unauthorized, Unavailable, first_few
 from weightwire.protocol import coordinator_pb2 as pb
-from weightwire.protocol.directory_client import MIN_ATTEMPT_SECONDS
+from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.peer_pb2 import Inventory, Open
 from weightwire.settings import Settings
 from weightwire.transfer.handshake import is_about_token, run_errand

@@ -21,7 +21,7 @@ from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Plan
 from weightwire.memory.digests import SUM64
 from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record
-from weightwire.protocol.directory_client import MIN_ATTEMPT_SECONDS
+from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show
 from weightwire.storage.origin import Origin
 from weightwire.telemetry import Stage, Stopwatch

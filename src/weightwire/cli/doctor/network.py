@@ -7,7 +7,8 @@ from weightwire.addresses import Address, is_loopback, route_to
 from weightwire.cli.doctor.finding import Finding
 from weightwire.errors import InvalidInput, Unauthorized, Unavailable, WeightwireError
 from weightwire.protocol.coordinator_pb2 import Name
-from weightwire.protocol.directory_client import BRIEFLY, DirectoryClient
+from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.protocol.link import BRIEFLY
 from weightwire.protocol.peer_pb2 import Open
 from weightwire.settings import Settings
 from weightwire.transfer.handshake import is_about_token, run_errand

@@ -18,7 +18,7 @@ from weightwire.integrations.compile_caches.live import Found
 from weightwire.integrations.compile_caches.pack import Packed, read_index, write_pack
 from weightwire.integrations.compile_caches.shelf import Shelf, Snapshot
 from weightwire.integrations.compile_caches.turns import turn
-from weightwire.protocol.directory_client import MIN_ATTEMPT_SECONDS
+from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.transfer.results import version_info
 
 if TYPE_CHECKING:

@@ -1,0 +1,101 @@
+"""Both ends of a gRPC service, built from its own list of calls so that none can be forgotten."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+
+from weightwire.errors import InvalidInput
+
+Guard = Callable[[grpc.ServicerContext], AbstractContextManager[object]]
+"""Runs around each call, and may raise `Status` before or after it."""
+
+
+class Service(NamedTuple):
+    path: str
+    calls: ServiceDescriptor
+    max_request_bytes: int
+
+
+class Status(Exception):
+    """Ends a call with this code."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code = code
+
+
+def stubs(channel: grpc.Channel, service: Service) -> dict[str, Any]:
+    return {
+        call.name: (channel.unary_stream if _is_stream(call) else channel.unary_unary)(
+            f"/{service.path}/{call.name}",
+            GetMessageClass(call.input_type).SerializeToString,
+            GetMessageClass(call.output_type).FromString,
+        )
+        for call in service.calls.methods
+    }
+
+
+def routes(
+    service: Service, rules: object, guard: Guard = lambda _: nullcontext()
+) -> grpc.GenericRpcHandler:
+    """`rules` has a method for each call, named in snake case. A stream's is a generator."""
+    handlers = {
+        call.name: _handler(service, call, getattr(rules, _snake_case(call.name)), guard)
+        for call in service.calls.methods
+    }
+    return grpc.method_handlers_generic_handler(service.path, handlers)
+
+
+def _handler(
+    service: Service, call: MethodDescriptor, rule: Callable[[Any], Any], guard: Guard
+) -> "grpc.RpcMethodHandler[bytes, Any]":
+    kind = GetMessageClass(call.input_type)
+
+    # Not left to gRPC, so that nothing is parsed for a caller whom the guard refuses.
+    def parse(data: bytes) -> Any:
+        if len(data) > service.max_request_bytes:
+            raise Status(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"The request is {len(data):,} bytes: the limit is {service.max_request_bytes:,}",
+            )
+        try:
+            return kind.FromString(data)
+        except (DecodeError, UnicodeDecodeError):
+            raise InvalidInput(f"The request is not a {call.input_type.name}") from None
+
+    def answer(data: bytes, context: grpc.ServicerContext) -> Any:
+        with _ending(context), guard(context):
+            return rule(parse(data))
+
+    def stream(data: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
+        with _ending(context), guard(context):
+            yield from rule(parse(data))
+
+    serialize = GetMessageClass(call.output_type).SerializeToString
+    if _is_stream(call):
+        return grpc.unary_stream_rpc_method_handler(stream, None, serialize)
+    return grpc.unary_unary_rpc_method_handler(answer, None, serialize)
+
+
+@contextmanager
+def _ending(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except Status as status:
+        context.abort(status.code, str(status))
+
+
+def _is_stream(call: MethodDescriptor) -> bool:
+    return bool(call.server_streaming)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
