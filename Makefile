@@ -104,7 +104,7 @@ bench-gpu: $(READY)
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(RUN) -m weightwire bench --device cuda $(ARGS)
 
 docs: $(READY)
-	$(RUN) scripts/settings_table.py docs/settings.md
+	$(RUN) scripts/settings_table.py docs/settings.md docs/migrating.md
 
 proto: .venv-oldest/ready
 	$(PROTOC) --python_out=src --pyi_out=src $(PROTOS)

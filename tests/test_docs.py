@@ -18,10 +18,12 @@ def test_the_readmes_python_example_runs(tmp_path):
     assert re.search(r"MB in .* from \S+ at 127\.0\.0\.1:\d+ \(local, ", result.stdout)
 
 
-def test_the_table_of_settings_is_current(tmp_path):
-    page = Path(shutil.copy(ROOT / "docs/settings.md", tmp_path))
-    subprocess.run([sys.executable, ROOT / "scripts/settings_table.py", page], check=True)
-    assert page.read_text() == (ROOT / "docs/settings.md").read_text(), "run `make`"
+def test_the_tables_of_settings_and_aliases_are_current(tmp_path):
+    pages = [ROOT / "docs/settings.md", ROOT / "docs/migrating.md"]
+    copies = [Path(shutil.copy(page, tmp_path)) for page in pages]
+    subprocess.run([sys.executable, ROOT / "scripts/settings_table.py", *copies], check=True)
+    for page, copy in zip(pages, copies, strict=True):
+        assert copy.read_text() == page.read_text(), "run `make`"
 
 
 def test_every_public_name_exists_and_is_documented():

@@ -1,4 +1,4 @@
-"""Every setting, in one table: arguments win, then `WEIGHTWIRE_<NAME>`, then the default.
+"""Every setting, in one table: arguments win, then `WEIGHTWIRE_<NAME>`, aliases, and the default.
 
 An invalid argument is an error. An invalid variable only warns, because platforms set variables
 that nobody asked for: Kubernetes defines `WEIGHTWIRE_PORT` beside a Service named weightwire.
@@ -12,10 +12,12 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from weightwire import aliases
 from weightwire.addresses import Address, parse_address, parse_host
 from weightwire.errors import InvalidInput
 
@@ -30,6 +32,7 @@ MAX_SECONDS = 30 * 86400
 MIN_BUFFER_BYTES = 1 << 20
 MIN_UPLOAD_RATE = 1_000_000  # Below this, many readers would each take the holder for silent.
 MAX_LEVELS = 32
+MAX_TOKEN_BYTES = 1 << 16
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -148,10 +151,24 @@ def _connections(value: object) -> int:
     return int(text)
 
 
-def _folder(value: object) -> str:
+def _path(value: object) -> str:
     if "\0" in (path := _text(os.fspath(value) if isinstance(value, os.PathLike) else value)):
         raise ValueError("expected a path")
     return os.path.expanduser(path)
+
+
+def _read_token(path: str) -> str:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # A pipe would block, or be read only once.
+            raise ValueError("expected a regular file")
+        with open(path, "rb") as file:
+            data = file.read(MAX_TOKEN_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"expected a file that can be read ({error.strerror})") from None
+    with contextlib.suppress(UnicodeDecodeError):  # Its text would quote a byte of the secret.
+        if len(data) <= MAX_TOKEN_BYTES and (token := data.decode("utf-8-sig").strip()):
+            return token
+    raise ValueError("expected a file that holds a token, in up to 64 KiB of UTF-8")
 
 
 def _cache_bytes(value: object) -> int:
@@ -306,7 +323,7 @@ class Settings:
     )
     cache_dir: str = _setting(
         "",
-        _folder,
+        _path,
         "`~/.cache/weightwire`",
         "Where `seed` keeps its files, and `fetch` those of an object store.",
     )
@@ -321,6 +338,9 @@ class Settings:
     )
     token: str = _setting(
         "", _text, "none", "The secret that the coordinator and all its clients share.", secret=True
+    )
+    token_file: str = _setting(
+        "", _path, "none", "A file that holds the token, read once at the start. `token` wins."
     )
     insecure: bool = _setting(
         False, _flag, "`false`", "Allows listening beyond loopback with no token."
@@ -342,7 +362,7 @@ class Settings:
         90.0,
         parse_seconds,
         "90",
-        "The `lease` of [ModelExpress](migrating.md) sources and workers, in seconds.",
+        "The `lease` of [ModelExpress](migrating.md) sources, in seconds.",
     )
     forget_after: float = _setting(
         3600.0,
@@ -354,28 +374,11 @@ class Settings:
     @classmethod
     def gather(cls, arguments: Mapping[str, object]) -> "Settings":
         """Combine arguments with the environment. An argument of `None` counts as not given."""
-        fields = {field.name: field for field in dataclasses.fields(cls)}
-        for name in arguments.keys() - fields.keys():
-            near = difflib.get_close_matches(name, fields, n=1)
-            hint = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(fields)}"
-            raise InvalidInput(f"There is no setting {name!r}: {hint}")
-
-        values: dict[str, Any] = {"name": f"{socket.gethostname()}-{os.getpid()}"}
-        for name, field in fields.items():
-            variable = f"WEIGHTWIRE_{name.upper()}"
-            argument = arguments.get(name)
-            given = (os.environ.get(variable) or None) if argument is None else argument
-            if given is None:
-                continue
-            try:
-                values[name] = field.metadata["parse"](given)
-            except ValueError as error:
-                shown = repr(given) if field.repr else "<hidden>"
-                if argument is not None and not field.metadata["only_a_hint"]:
-                    raise InvalidInput(f"The setting {name}={shown} is invalid: {error}") from None
-                given_as = variable if argument is None else name
-                log.warning("Ignoring %s=%s and keeping the default: %s", given_as, shown, error)
-        return cls(**values)
+        choices = choose(arguments)
+        for origin, (shown, why) in choices.ignored.items():
+            log.warning("Ignoring %s=%s: %s", origin, shown, why)
+        defaults: dict[str, Any] = {"name": f"{socket.gethostname()}-{os.getpid()}"}
+        return cls(**defaults | choices.values)
 
     def require_protection(self, who: str, ip: str) -> None:
         """Call before listening on an address that is not loopback."""
@@ -385,6 +388,69 @@ class Settings:
                 "(WEIGHTWIRE_TOKEN) on every process, or `insecure` (WEIGHTWIRE_INSECURE=1) "
                 "on a network that you trust"
             )
+
+
+_FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+class Ignored(NamedTuple):
+    shown: str
+    why: str
+
+
+class Choices(NamedTuple):
+    """An origin is the name of a variable, or for an argument that of its setting."""
+
+    values: dict[str, Any]
+    origins: dict[str, str]
+    """By setting."""
+    ignored: dict[str, Ignored]
+    """By origin."""
+
+
+def choose(arguments: Mapping[str, object]) -> Choices:
+    """For each setting, the first valid value that is given."""
+    for name in arguments.keys() - _FIELDS.keys():
+        near = difflib.get_close_matches(name, _FIELDS, n=1)
+        hint = f"did you mean {near[0]!r}?" if near else f"there are {', '.join(_FIELDS)}"
+        raise InvalidInput(f"There is no setting {name!r}: {hint}")
+
+    values, origins, ignored = choices = Choices({}, {}, {})
+    for name, field in _FIELDS.items():
+        for origin, given in _candidates(name, arguments.get(name)):
+            try:
+                row = aliases.ROW_OF.get(origin)
+                if (value := row.convert(str(given)) if row else given) is None:
+                    continue
+                value = field.metadata["parse"](value)
+                if name == "token_file" and "token" not in values:
+                    values["token"] = _read_token(value)
+            except ValueError as error:
+                shown = shown_as(name, given)
+                if origin == name and not field.metadata["only_a_hint"]:
+                    raise InvalidInput(f"The setting {name}={shown} is invalid: {error}") from None
+                ignored[origin] = Ignored(shown, str(error))
+            else:
+                values[name], origins[name] = value, origin
+                break
+    if "token" in origins:
+        origins["token_file"] = origins["token"]
+    return choices
+
+
+def shown_as(name: str, value: object) -> str:
+    """A value of this setting, for a message."""
+    return aliases.shown(value) if _FIELDS[name].repr else "<hidden>"
+
+
+def _candidates(name: str, argument: object) -> Iterator[tuple[str, object]]:
+    if argument is not None:
+        yield name, argument
+    if text := os.environ.get(variable := f"WEIGHTWIRE_{name.upper()}"):
+        yield variable, text
+    for alias, row in aliases.ROW_OF.items():
+        if row.setting == name and (text := aliases.given(alias)):
+            yield alias, text
 
 
 def timeout_argument(timeout: object, settings: Settings) -> float:

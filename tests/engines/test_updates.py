@@ -57,7 +57,7 @@ def test_an_fsdp2_trainer_takes_it_to_a_b_and_a_and_then_it_passes_a_on(
             assert engine.tokens() == weights.tokens, "from the prefix cache"
             assert engine.addresses() == addresses
     offering(engine)
-    late = site.start(checkpoint, at=a).ready()
+    late = site.start(checkpoint, at=a, **site.as_modelexpress()).ready()
     assert sources(late) == {engine.name}
     assert_runs(late, a)
 

@@ -1,20 +1,24 @@
 """What the variables say about meeting stock peers."""
 
-import os
 from typing import NamedTuple
+
+from weightwire.aliases.reading import given, value_of
 
 
 class PeerDefaults(NamedTuple):
     port: int | None
+    """Like `metadata_port`, it is a base to which the device's id is added."""
     metadata_port: int | None
     central: bool
     service: str | None
+    """It may hold `{rank}`."""
 
 
 def peer_defaults() -> PeerDefaults:
-    given = {name: value.strip() for name, value in os.environ.items()}
-    ports = (given.get(name, "") for name in ("MX_WORKER_GRPC_PORT", "MX_METADATA_PORT"))
-    port, metadata_port = (int(text) if text.isdecimal() else None for text in ports)
-    pattern = given.get("MX_K8S_SERVICE_PATTERN") or "mx-sources"
-    service = pattern if given.get("MX_METADATA_BACKEND") == "k8s-service" else None
-    return PeerDefaults(port, metadata_port, given.get("MX_P2P_METADATA") == "0", service)
+    pattern = given("MX_K8S_SERVICE_PATTERN") or "mx-sources"
+    return PeerDefaults(
+        value_of("MX_WORKER_GRPC_PORT"),
+        value_of("MX_METADATA_PORT"),
+        bool(value_of("MX_P2P_METADATA")),
+        pattern if value_of("MX_METADATA_BACKEND") else None,
+    )

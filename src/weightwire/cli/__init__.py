@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+from weightwire.aliases import value_of
 from weightwire.errors import WeightwireError
 from weightwire.telemetry import printable
 
@@ -28,5 +29,8 @@ def _prepare_output() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("weightwire").addHandler(logging.StreamHandler())
+    if (level := value_of("MODEL_EXPRESS_LOG_LEVEL")) is not None:
+        logging.getLogger("weightwire").setLevel(level)
+        return
     for module in ("presence", "door"):  # They tell of a seed's retirement, and of its draining.
         logging.getLogger(f"weightwire.transfer.{module}").setLevel(logging.INFO)

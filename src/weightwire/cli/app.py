@@ -65,8 +65,9 @@ def _options(
 @app.command()
 def serve(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to listen.")
-    ] = "127.0.0.1:8001",
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where to listen.", show_default="127.0.0.1:8001"),
+    ] = None,
     store: Annotated[
         str | None,
         typer.Option(

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import weightwire as ww
+from weightwire.aliases import PREFIXES
 from weightwire.cli.output import showing_progress
 from weightwire.settings import MIN_UPLOAD_RATE
 from weightwire.telemetry import progress_listener
@@ -108,8 +109,9 @@ def _names(holding: ww.Holding) -> dict[str, Any]:
 
 
 def _connect(server: str, **settings: Any) -> ww.Client:
-    for variable in [name for name in os.environ if name.startswith("WEIGHTWIRE_")]:
-        if variable != "WEIGHTWIRE_TOKEN":  # The rest may be set up for a real fleet.
+    of_the_token = ("WEIGHTWIRE_TOKEN", "WEIGHTWIRE_TOKEN_FILE", "MX_AUTH_TOKEN_PATH")
+    for variable in [name for name in os.environ if name.startswith(("WEIGHTWIRE_", *PREFIXES))]:
+        if variable not in of_the_token:  # The rest may be set up for a real fleet.
             del os.environ[variable]
     return ww.connect(server, **settings)
 

@@ -6,6 +6,8 @@ import time
 from functools import partial
 from typing import Any
 
+from weightwire.addresses import Address
+from weightwire.aliases.server import check_promises, listen_address
 from weightwire.cli.admin import listed_versions
 from weightwire.cli.output import say, say_json, showing_progress
 from weightwire.coordinator.server import Coordinator
@@ -20,8 +22,15 @@ from weightwire.transfer.node import Node
 from weightwire.transfer.seed import seed
 
 
-def run_coordinator(listen: str, as_json: bool, **arguments: Any) -> None:
+def run_coordinator(listen: str | None, as_json: bool, **arguments: Any) -> None:
     settings = Settings.gather(arguments)
+    check_promises(
+        has_token=bool(settings.token),
+        is_in_memory=settings.store == "sqlite://",
+        has_cache_limit=bool(settings.cache_bytes),
+    )
+    if listen is None:
+        listen = str(listen_address(Address("127.0.0.1", 8001)))
     with Coordinator(listen, settings, partial(StockServer, settings)) as coordinator:
         ready = {"address": coordinator.address}
         sentence = f"The coordinator is listening on {coordinator.listening_on}"

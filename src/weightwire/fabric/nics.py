@@ -1,7 +1,7 @@
 """Which RDMA ports transfers use.
 
 A port that cannot work is always left out. One that is merely worse than the others is left out
-only in their favour, so never the last one, and never one that `UCX_NET_DEVICES` asks for.
+only in their favour, so never the last one, and never one that the user asks for.
 """
 
 import os
@@ -11,16 +11,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from weightwire.aliases import value_of
 from weightwire.fabric import pci
 from weightwire.fabric import ports as facts
 from weightwire.fabric.affinity import assign
 from weightwire.fabric.ports import Listed, Port
 from weightwire.fabric.sysfs import text_of
-from weightwire.fabric.ucx_devices import ucx_net_devices
+from weightwire.fabric.ucx_devices import DeviceList, ucx_net_devices
 
 __all__ = ["Port", "ports_for", "rdma_ports"]
 
 NOT_ALLOWED = "UCX_NET_DEVICES leaves it out"
+NOT_PINNED = "MX_RDMA_NIC_PIN leaves it out"
 NO_DRIVER = "it has no uverbs device"
 NOT_GIVEN = "its uverbs device is not in this container"
 NO_ACCESS = "this user may not open its uverbs device"
@@ -36,11 +38,11 @@ _Kind = TypeVar("_Kind", bound=Hashable)
 
 def rdma_ports(sysfs: Path = Path("/sys"), dev: Path = Path("/dev")) -> list[Port]:
     """Every port that sysfs lists. Those that transfers may use have no `left_out`."""
-    wishes, files = ucx_net_devices(), facts.verbs_files(sysfs, dev)
+    (wishes, unwished), files = _wishes(), facts.verbs_files(sysfs, dev)
     listed = {facts.describe(entry, sysfs): entry for entry in facts.listed_ports(sysfs)}
     reasons = {
         port: _why_broken(port, entry, files.get(port.device))
-        or ("" if wishes.allows(str(port)) else NOT_ALLOWED)
+        or ("" if wishes.allows(str(port)) else unwished)
         for port, entry in listed.items()
     }
     rules: dict[str, Callable[[list[Port]], list[Port]]] = {
@@ -78,6 +80,13 @@ def ports_for(
     given = assign(sharers, usable)
     chosen = {port for gpu in gpus for port in given.get(pci.sysfs_address(gpu), usable)}
     return tuple(port for port in usable if port in chosen)
+
+
+def _wishes() -> tuple[DeviceList, str]:
+    """The user's choice of ports, and what to say of the others."""
+    if pinned := value_of("MX_RDMA_NIC_PIN"):
+        return DeviceList(pinned, negated=False), NOT_PINNED
+    return ucx_net_devices(), NOT_ALLOWED
 
 
 def _why_broken(port: Port, listed: Listed, file: Path | None) -> str:

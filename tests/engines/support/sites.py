@@ -68,6 +68,11 @@ class Site:
         self.publish(weights := self.weights(family))
         return weights
 
+    def as_modelexpress(self):
+        """The options for `start` of a replica that is set up for ModelExpress."""
+        env = {"WEIGHTWIRE_SERVER": None, "MX_SERVER_ADDRESS": f"http://{self.server}"}
+        return {"env": env} | ({"load_format": "modelexpress"} if self.kind == "vllm" else {})
+
     def start(self, model, *, at=None, flags=(), env=None, transfer=True, **options):
         """Returns at once. `model` is `Weights` or a name, and `at` the version to start at."""
         name = f"replica-{next(self._numbers)}"

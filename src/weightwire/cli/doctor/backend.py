@@ -30,7 +30,7 @@ def check_backend(setting: str, ports: Sequence[Port], has_gpus: bool) -> list[F
     problems = []
     if usable and backend != fitting:
         detail = f"The backend is {backend}, but {usable[0].link_layer} ports want {fitting}"
-        problems.append((detail, "unset WEIGHTWIRE_NIXL_BACKEND, on both ends"))
+        problems.append((detail, "set WEIGHTWIRE_NIXL_BACKEND=auto, on both ends"))
     if backend == "UCX":
         problems += _transport_problems((_EFA if on_efa else _RDMA) if usable else {}, has_gpus)
         problems += _device_problems(ports)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["ok", "warn", "fail", "skip"]
-"""`fail` stops transfers, `warn` slows them, and `skip` does not apply to this machine."""
+"""`fail` stops transfers, `warn` slows them or may surprise, and `skip` does not apply here."""
 
 
 @dataclass(frozen=True)

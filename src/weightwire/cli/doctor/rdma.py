@@ -13,6 +13,7 @@ from weightwire.telemetry import format_bytes
 # The ports that come nearest to working are first: a pod also sees those that are not its own.
 _FIXES = {
     nics.NOT_ALLOWED: "unset UCX_NET_DEVICES, or name RDMA ports in it",
+    nics.NOT_PINNED: "unset MX_RDMA_NIC_PIN, or name this machine's RDMA ports in it",
     nics.NO_ADDRESS: "give its network interface an IP address in this network namespace",
     nics.DOWN: "check the cable and `rdma link`. InfiniBand also needs a subnet manager",
     nics.NO_ACCESS: "let this user read and write /dev/infiniband/uverbs*",

@@ -16,6 +16,7 @@ from weightwire.cli.doctor.rdma import check_locked_memory, check_ports
 from weightwire.cli.doctor.siblings import two_siblings
 from weightwire.cli.doctor.system import System
 from weightwire.cli.doctor.transports import check_device, check_transports
+from weightwire.cli.doctor.variables import check_variables
 from weightwire.cli.doctor.versions import check_versions
 from weightwire.cli.output import say, say_json
 from weightwire.errors import InvalidInput, WeightwireError
@@ -35,7 +36,7 @@ def run_doctor(
     insecure: bool | None,
 ) -> None:
     """Exits with status 1 if a check fails."""
-    settings = Settings.gather({"server": server, "insecure": insecure})
+    settings = Settings.gather(arguments := {"server": server, "insecure": insecure})
     try:
         device = parse_device(device)
     except ValueError as error:
@@ -44,7 +45,8 @@ def run_doctor(
     alone = listen is None and peer is None
     crossings = [] if alone else check_crossings(listen, peer, device, insecure)
     findings = []
-    for finding in chain(_check_machine(settings, device, System()), crossings):
+    machine = _check_machine(settings, device, System())
+    for finding in chain(check_variables(arguments), machine, crossings):
         findings.append(finding)
         if not as_json:
             _say_finding(finding)
@@ -83,6 +85,7 @@ def _check_machine(settings: Settings, device: str, system: System) -> Iterator[
 
 
 def _say_finding(finding: Finding) -> None:
-    say(f"{finding.status:<4}  {finding.check:<{_CHECK_COLUMNS}}  {finding.detail}")
+    check = finding.check.ljust(_CHECK_COLUMNS)
+    say(f"{finding.status:<4}  {check}  {finding.detail}")
     if finding.fix:
-        say(f"{'':<4}  {'':<{_CHECK_COLUMNS}}  Fix: {finding.fix}")
+        say(f"{'':<4}  {'':<{len(check)}}  Fix: {finding.fix}")

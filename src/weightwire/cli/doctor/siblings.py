@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from weightwire.aliases import PREFIXES
 from weightwire.cli.doctor.end import FOLDER_VARIABLE, LOG_VARIABLE, End
 from weightwire.cli.worker import Worker
 from weightwire.errors import Unavailable, WeightwireError
@@ -21,7 +22,10 @@ _ROLES: tuple[Role, ...] = ("holder", "reader")
 _PATIENCE_SECONDS = 60.0  # Importing torch from a network disk can take most of this.
 _COMPLAINT = re.compile(r"^E\d{4} |\b(ERROR|FATAL|Fatal|Caught signal)\b|^\w*Error: ")
 # Every other setting could point the children at the user's own fleet, store or ports.
-_PASSED_ON = ("WEIGHTWIRE_TOKEN", "WEIGHTWIRE_NIXL_BACKEND", "WEIGHTWIRE_BUFFER_BYTES")
+_PASSED_ON = (
+    *("WEIGHTWIRE_TOKEN", "WEIGHTWIRE_TOKEN_FILE", "MX_AUTH_TOKEN_PATH"),
+    *("WEIGHTWIRE_NIXL_BACKEND", "MX_NIXL_BACKEND", "MX_RDMA_NIC_PIN", "WEIGHTWIRE_BUFFER_BYTES"),
+)
 
 
 class Crashed(Unavailable):
@@ -35,7 +39,7 @@ class Siblings:
         self._env = {
             name: ""
             for name in os.environ
-            if name.startswith("WEIGHTWIRE_")
+            if name.startswith(("WEIGHTWIRE_", *PREFIXES))
             if name not in _PASSED_ON
         } | {"WEIGHTWIRE_INSECURE": str(settings.insecure)}
         self._workers: dict[Role, Worker] = {}

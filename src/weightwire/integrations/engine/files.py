@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from weightwire import aliases
 from weightwire.client import Client, connect
 from weightwire.errors import InvalidInput, Unavailable, WeightwireError
 from weightwire.integrations.engine.options import Options
@@ -34,7 +35,7 @@ class Prepared(NamedTuple):
 
 def prepare(model: str, revision: str | None, options: Options, *, with_code: bool) -> Prepared:
     """In the engine's first process, before it reads the config."""
-    if options.checkpoint:
+    if (options := _with_aliases(model, options)).checkpoint:
         return Prepared(options)
     if os.path.lexists(model):
         # Engines turn a name into this when they are offline, and so do people.
@@ -51,6 +52,17 @@ def prepare(model: str, revision: str | None, options: Options, *, with_code: bo
         log.warning("Leaving the config and the tokenizer to the engine: %s", error)
         return Prepared(options._replace(checkpoint=model, revision=wanted or ""))
     return Prepared(options._replace(checkpoint=model, revision=commit), "" if has_hub else folder)
+
+
+def _with_aliases(model: str, options: Options) -> Options:
+    if aliases.given(name := "MX_REFIT_DESIRED_VERSION_UID") and not options.version:
+        raise InvalidInput(
+            f"{name} names a ModelExpress version, and this engine would run its checkpoint "
+            f"instead: {aliases.ROW_OF[name].way_out}"
+        )
+    if options.checkpoint or options.revision or _is_in_bucket(model):
+        return options
+    return options._replace(checkpoint=aliases.value_of("MX_MODEL_URI") or "")
 
 
 def _fetch_apart(*arguments: object) -> tuple[str, str, bool]:

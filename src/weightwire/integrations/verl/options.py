@@ -37,7 +37,8 @@ class Options(NamedTuple):
                 "The checkpoint engine needs a coordinator, or runs its own: unset `peers` "
                 "(WEIGHTWIRE_PEERS)"
             )
-        is_named = "server" in settings or os.environ.get("WEIGHTWIRE_SERVER")
+        # The very default, and not an equal address, shows that nothing names one.
+        is_named = gathered.server is not Settings.server or os.environ.get("WEIGHTWIRE_SERVER")
         server = str(gathered.server) if is_named else None
         return cls(model, spread, device, dtype, server, gathered.host, settings)
 

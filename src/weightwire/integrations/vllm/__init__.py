@@ -3,7 +3,7 @@
 vLLM calls `register` in each of its processes, with or without the flag, so that imports nothing.
 """
 
-import importlib
+import importlib.util
 import logging
 import sys
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from weightwire.integrations.hooks import Host, after_import, wrap
 log = logging.getLogger(__name__)
 
 FORMAT = "weightwire"
+STOCK = "modelexpress"  # Both the format and the package.
 VLLM = Host("vllm", "0.35.0", "leave out --load-format weightwire")
 
 
@@ -33,7 +34,7 @@ def _carefully(module: str, hook: Callable[[Any], None]) -> None:
     try:
         hook(sys.modules[module])
     except (ImportError, AttributeError, TypeError, ValueError) as error:
-        is_wanted = any(FORMAT in word for word in sys.argv[1:])
+        is_wanted = any(FORMAT in word or _stands_in_for(word) for word in sys.argv[1:])
         message = VLLM.moved(f"its hooks have moved ({error})")
         log.log(logging.ERROR if is_wanted else logging.DEBUG, "%s", message)
 
@@ -45,9 +46,19 @@ def _hook_arguments(module: Any) -> None:
 
 
 def _with_files(original: Callable[..., Any], arguments: Any, *args: Any, **kwargs: Any) -> Any:
-    if str(getattr(arguments, "load_format", "")).lower() == FORMAT:
+    asked = str(getattr(arguments, "load_format", "")).lower()
+    if asked == FORMAT or _stands_in_for(asked):
+        arguments.load_format = FORMAT  # Every later process then sees only this name.
         importlib.import_module("weightwire.integrations.vllm.front").prepare_front(arguments)
     return original(arguments, *args, **kwargs)
+
+
+def _stands_in_for(word: str) -> bool:
+    """vLLM has that format built in, as a wrapper that fails without the stock package."""
+    if word.removeprefix("--load-format=") != STOCK or sys.modules.get(STOCK):
+        return False
+    spec = importlib.util.find_spec(STOCK)
+    return spec is None or spec.origin is None  # A mere folder of that name, such as a clone.
 
 
 def _hook_core(module: Any) -> None:
