@@ -45,8 +45,12 @@ def fetch(
     clock: Operation,
     *,
     spares_hub_cache: bool = False,
+    only_own_cache: bool = False,
 ) -> Holding:
-    """With `spares_hub_cache`, a Hub model goes into our own cache, unless it is there already."""
+    """With `spares_hub_cache`, a Hub model goes into our own cache, unless it is there already.
+
+    With `only_own_cache` it is copied even then, and so has a lease and a journal.
+    """
     name, place = checked_name(origin.model, origin.version, FILES), origin.place
     clock.facts |= {"model": name.model, "version": name.version}
     files = origin.files if origin.is_listed else {}
@@ -63,8 +67,10 @@ def fetch(
         elif to is not None:
             _require_apart(origin, to)
             folder = Folder(to, Inbox(to, locate), sweeps=place.is_whole)
-        elif isinstance(place, HubPlace) and (
-            not spares_hub_cache or (wanted and not any(map(place.is_remote, wanted)))
+        elif (
+            isinstance(place, HubPlace)
+            and not only_own_cache
+            and (not spares_hub_cache or (wanted and not any(map(place.is_remote, wanted))))
         ):
             folder = _in_hub_cache(place, files, wanted)
         else:
