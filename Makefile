@@ -17,7 +17,7 @@ SHARING = tests/services/test_sharing.py
 PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-engines bench-caches bench-gpu
+.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-engines bench-caches bench-modelexpress bench-gpu
 
 all: proto docs
 
@@ -65,6 +65,7 @@ engines:
 test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
 	$(RUN) -m pytest -m gpu $(APART)
+	$(RUN) -m pytest -m gpu tests/modelexpress
 
 test-install: .venv/ready .venv-oldest/ready
 	scripts/check_install.sh
@@ -99,6 +100,10 @@ bench-engines: $(READY) engines
 
 bench-caches: $(READY)
 	$(RUN) benchmarks/compile_cache.py $(ARGS)
+
+bench-modelexpress: $(READY)
+	$(RUN) -m benchmarks.modelexpress_lists
+	$(RUN) -m benchmarks.modelexpress_files $(ARGS)
 
 bench-gpu: $(READY)
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(RUN) -m weightwire bench --device cuda $(ARGS)
@@ -154,7 +159,9 @@ proto-check: .venv-oldest/ready
 	.venv-loaders/bin/python $(PIP_INSTALL) -r $<
 	@touch $@
 
-.venv-modelexpress/ready:
+# With weightwire beside it, as on a worker that is half way across.
+.venv-modelexpress/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-modelexpress
-	.venv-modelexpress/bin/python $(PIP_INSTALL) torch==2.13.0 modelexpress==0.7.0 nixl-cu12==1.5.2
+	.venv-modelexpress/bin/python $(PIP_INSTALL) --no-compile \
+	    torch==2.13.0 modelexpress==0.7.0 nixl-cu12==1.5.2 --editable .
 	@touch $@

@@ -362,7 +362,7 @@ class Settings:
         90.0,
         parse_seconds,
         "90",
-        "The `lease` of [ModelExpress](migrating.md) sources, in seconds.",
+        "The `lease` of [ModelExpress](migrating.md) sources and workers, in seconds.",
     )
     forget_after: float = _setting(
         3600.0,

@@ -1,7 +1,10 @@
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from tests.modelexpress.support.clock import Clock
+from tests.modelexpress.support.servers import embedded
 from tests.support.waiting import free_port
 from weightwire.cli.worker import Worker
 
@@ -21,9 +24,8 @@ STOCK_ENVIRONMENT = {
 }
 
 
-@pytest.fixture
-def stock():
-    """Starts `MODULE:CLASS` of `support` in a process that has the unmodified client."""
+@contextmanager
+def stock_processes():
     assert STOCK_PYTHON.exists(), "the stock client is not installed: run `make test-modelexpress`"
     workers = []
 
@@ -39,8 +41,59 @@ def stock():
         )
         return workers[-1]
 
-    yield start
-    for worker in workers:
-        worker.process.kill()
-    for worker in workers:
-        worker.close()
+    try:
+        yield start
+    finally:
+        for worker in workers:
+            worker.process.kill()
+        for worker in workers:
+            worker.close()
+
+
+@pytest.fixture
+def stock():
+    """Starts `MODULE:CLASS` of `support` in a process that has the unmodified client."""
+    with stock_processes() as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def _resting():
+    with stock_processes() as start:
+        yield [], start
+
+
+@pytest.fixture
+def stock_peers(_resting):
+    """`count` of `stock_peers.Stock`, pointed at a server. Those that live on are used again."""
+    (resting, start), taken = _resting, []
+
+    def take(server, count=1, **variables):
+        new = [resting.pop() if resting else start("stock_peers:Stock") for _ in range(count)]
+        taken.extend(new)
+        for peer in new:
+            peer.call("use", server, **variables)
+        return new
+
+    yield take
+    for peer in taken:
+        if peer.process.poll() is None:
+            peer.call("use", None)  # An idle NIXL agent of theirs spins a whole core.
+            resting.append(peer)
+
+
+@pytest.fixture
+def calls():
+    """A client of a coordinator of its own."""
+    with embedded() as client:
+        yield client
+
+
+@pytest.fixture
+def server(calls):
+    return calls.address
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)

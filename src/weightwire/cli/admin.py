@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from weightwire.addresses import is_ip, is_private_to_host, parse_address
-from weightwire.cli import status
-from weightwire.cli.output import note, say, say_json
+from weightwire.cli import status, stock_status
+from weightwire.cli.output import note, say, say_json, say_table
 from weightwire.errors import InvalidInput, NotFound, Unauthorized, Unavailable, first_few
 from weightwire.fabric.place import network_id
 from weightwire.protocol.coordinator_pb2 import Version
@@ -29,13 +29,18 @@ def listed_versions(settings: Settings, model: str = "") -> Sequence[Version]:
 
 def show_status(server: str | None, as_json: bool) -> None:
     settings = Settings.gather({"server": server})
-    versions = listed_versions(settings)
+    versions, stock = listed_versions(settings), stock_status.survey(settings, _PATIENCE_SECONDS)
     if as_json:
-        say_json({"server": str(settings.server), "versions": list(map(status.as_json, versions))})
-    elif not versions:
-        say(f"The coordinator at {settings.server} lists no versions.")
-    else:
+        ours = {"server": str(settings.server), "versions": list(map(status.as_json, versions))}
+        return say_json(ours | {"modelexpress": stock_status.as_json(stock)})
+    if versions:
         status.say_tables(versions, settings.topology_levels)
+    elif not (stock.sources or stock.versions):
+        say(f"The coordinator at {settings.server} lists no versions.")
+    for number, table in enumerate(stock_status.tables(stock, settings.topology_levels)):
+        if number or versions:
+            say("")
+        say_table(table)
 
 
 def retire_version(server: str | None, model: str, version: str) -> None:

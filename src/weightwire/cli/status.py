@@ -1,7 +1,7 @@
 """The directory as `status` shows it: tables for people, and JSON for scripts."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from weightwire.cli.output import say, say_table
@@ -17,19 +17,21 @@ def say_tables(versions: Sequence[Version], levels: Sequence[str]) -> None:
         name = version.record.name
         start = [name.model, f"{name.version} ({name.variant})" if name.variant else name.version]
         size = format_bytes(version.record.nbytes)
+        size += " (unchecked)" if version.record.unchecked else ""
         if version.missing_ranks:
             size = f"lacks {show_ranks(version.missing_ranks)}"
         for holder in version.holders:
             load = f"{holder.load:.0%}" if holder.HasField("load") else "unknown"
             ways = [holder.address, ",".join(holder.transports)]
             rank = f" (rank {holder.rank.number})" if holder.HasField("rank") else ""
-            holders.append([*start, size, holder.name + rank, *ways, load, _place(holder, levels)])
+            place = show_place(holder.place, levels)
+            holders.append([*start, size, holder.name + rank, *ways, load, place])
         if not version.holders:
             holders.append([*start, size, "none", "", "", "", ""])
         for reader in _in_order(version):
             done = f"{format_bytes(reader.reading.verified_bytes)} of {format_bytes(reader.nbytes)}"
             sources = ",".join(_source_names(reader, version)) or "-"
-            readers.append([*start, reader.name, done, sources, _place(reader, levels)])
+            readers.append([*start, reader.name, done, sources, show_place(reader.place, levels)])
     say_table(holders)
     if len(readers) > 1:
         say("")
@@ -44,6 +46,7 @@ def as_json(version: Version) -> dict[str, object]:
         "version": record.name.version,
         "variant": record.name.variant,
         "nbytes": record.nbytes,
+        "checked": not record.unchecked,
         "completed": None if version.missing_ranks else completed.isoformat(),
         "missing_ranks": list(version.missing_ranks),
         "metadata": json.loads(record.metadata_json or "{}"),
@@ -86,6 +89,6 @@ def _source_names(reader: Holder, version: Version) -> list[str]:
     return sorted(names.get(source, "(unlisted)") for source in reader.reading.sources)
 
 
-def _place(holder: Holder, levels: Sequence[str]) -> str:
-    order = [*levels, *sorted(holder.place.keys() - levels)]
-    return ",".join(f"{level}={holder.place[level]}" for level in order if level in holder.place)
+def show_place(place: Mapping[str, str], levels: Sequence[str]) -> str:
+    order = [*levels, *sorted(place.keys() - levels)]
+    return ",".join(f"{level}={place[level]}" for level in order if level in place)

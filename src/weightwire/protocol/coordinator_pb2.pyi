@@ -21,7 +21,7 @@ class Name(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., variant: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json", "run", "shares")
+    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json", "run", "shares", "unchecked")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class Record(_message.Message):
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
+    UNCHECKED_FIELD_NUMBER: _ClassVar[int]
     name: Name
     content: str
     stamp: int
@@ -36,7 +37,8 @@ class Record(_message.Message):
     metadata_json: str
     run: str
     shares: _containers.RepeatedCompositeFieldContainer[Share]
-    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ..., run: _Optional[str] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ...) -> None: ...
+    unchecked: bool
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ..., run: _Optional[str] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., unchecked: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("manifest", "content")

@@ -41,6 +41,7 @@ class Unspoken(Unavailable):
 class Link:
     def __init__(self, settings: Settings, service: Service) -> None:
         self._settings = settings
+        self._service = service.calls.name
         self._closed = threading.Event()
         self._proof = ((auth.COORDINATOR_HEADER, auth.coordinator_proof(settings.token)),)
         self._channel = grpc.insecure_channel(f"dns:///{settings.server}", CHANNEL_OPTIONS)
@@ -95,6 +96,8 @@ class Link:
             return NotFound(details)
         if code in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.ALREADY_EXISTS):
             return Conflict(details)
+        if code == grpc.StatusCode.UNIMPLEMENTED and self._service != "Coordinator":
+            return Unspoken(f"{who} has no {self._service}: run one with `weightwire serve`")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return Unspoken(
                 f"{who} does not speak this weightwire's protocol: check the `server` setting, "

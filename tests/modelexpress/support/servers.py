@@ -3,8 +3,9 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
 import grpc
@@ -18,6 +19,7 @@ from weightwire.protocol.routes import stubs
 from weightwire.settings import Settings
 
 ON_THE_SERVER = (services.P2P, services.REFIT, services.MODEL, services.HEALTH, services.API)
+ON_THE_SERVER += (services.OVERVIEW,)
 
 
 class Calls:
@@ -93,3 +95,10 @@ class Served:
             return self.kill()
         self.process.send_signal(signal.SIGTERM)
         assert self.process.wait(20) == 0
+
+
+def stored(path, now_ms=0):
+    """What a store's file holds, read behind the coordinator's back."""
+    with closing(sqlite3.connect(path)) as db:
+        rows = db.execute("SELECT key, value FROM entries WHERE expires > ?", [now_ms / 1000])
+        return dict(rows)

@@ -4,20 +4,35 @@ from weightwire.addresses import Address
 from weightwire.coordinator.mounts import Access, Mount
 from weightwire.coordinator.stores.base import Store
 from weightwire.modelexpress.protocol import services
+from weightwire.modelexpress.protocol.records_pb2 import SurveyReply, SurveyRequest
 from weightwire.modelexpress.server.basics import Basics
+from weightwire.modelexpress.server.models import Models
+from weightwire.modelexpress.server.refit import Refit
+from weightwire.modelexpress.server.sources import Sources
+from weightwire.modelexpress.server.versions import Versions
 from weightwire.settings import Settings
 
 
 class StockServer:
     def __init__(self, settings: Settings, store: Store) -> None:
         basics = Basics()
+        self._sources = Sources(store, settings.stale_after, settings.forget_after)
+        self._versions = Versions(store, settings.forget_after)
+        self._models = Models(settings, store)
         self.mounts = [
+            Mount(services.P2P, self._sources, Access.BEARER),
+            Mount(services.REFIT, Refit(store, self._versions), Access.BEARER),
+            Mount(services.MODEL, self._models, Access.BEARER),
+            Mount(services.OVERVIEW, self, Access.PROOF),
             Mount(services.HEALTH, basics, Access.OPEN),
             Mount(services.API, basics, Access.BEARER),
         ]
 
+    def survey(self, request: SurveyRequest) -> SurveyReply:
+        return SurveyReply(sources=self._sources.all(), versions=self._versions.all())
+
     def start(self, address: Address) -> None:
-        pass
+        self._models.start(address)
 
     def close(self) -> None:
-        pass
+        self._models.close()
