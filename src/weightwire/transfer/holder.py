@@ -1,11 +1,8 @@
-"""A holder's listening sockets, and a thread for each connection to them."""
+"""A holder's listening sockets."""
 
 import contextlib
-import logging
-import selectors
 import socket
-import threading
-import time
+from functools import partial
 
 from weightwire import addresses
 from weightwire.addresses import Address
@@ -13,79 +10,23 @@ from weightwire.errors import InvalidInput, Unavailable
 from weightwire.settings import Settings
 from weightwire.transfer.door import serve_channel
 from weightwire.transfer.session import Shop
-from weightwire.transport.channel import Channel, close_in_children
+from weightwire.transport.listener import Listener
 from weightwire.transport.local import listen_locally
-from weightwire.transport.tcp import tcp_channel
-
-log = logging.getLogger(__name__)
-
-MAX_CONNECTIONS = 2048
 
 
-class HolderServer:
+class HolderServer(Listener):
     """Listens from the moment that it exists, so that its `address` is never a guess."""
 
     def __init__(self, shop: Shop) -> None:
-        self._shop = shop
         host, tcp = _bind(shop.settings)
         self.ip, port = tcp.getsockname()[:2]
         self.address = str(Address(host, port))
         self.local_socket = ""
-        self._listeners = [tcp]
+        sockets = [tcp]
         if shop.transports["local"].why_unusable() is None:
             self.local_socket, local = listen_locally()
-            self._listeners.append(local)
-        self._stop, self._stopped = map(close_in_children, socket.socketpair())
-        for listener in self._listeners:
-            close_in_children(listener).setblocking(False)
-        self._channels: set[Channel] = set()
-        self._thread = threading.Thread(target=self._accept, name="weightwire-accept", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._stop.send(b"!")
-        self._thread.join()
-        for sock in (*self._listeners, self._stop, self._stopped):
-            sock.close()
-        for channel in self._channels.copy():
-            channel.abort()
-
-    def _accept(self) -> None:
-        with selectors.PollSelector() as selector:
-            for sock in (self._stopped, *self._listeners):
-                selector.register(sock, selectors.EVENT_READ, sock)
-            while True:
-                for key, _ in selector.select():
-                    if key.data is self._stopped:
-                        return
-                    try:
-                        self._start_session(key.data.accept()[0])
-                    except (BlockingIOError, ConnectionError):
-                        continue  # The reader gave up first.
-                    except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
-                        log.warning("Cannot accept a reader: %s", error)
-                        time.sleep(0.5)
-
-    def _start_session(self, sock: socket.socket) -> None:
-        if len(self._channels) >= MAX_CONNECTIONS:
-            sock.close()  # The reader backs off, or goes to another holder.
-            return
-        threading.Thread(
-            target=self._serve, args=(sock,), name="weightwire-serve", daemon=True
-        ).start()
-
-    def _serve(self, sock: socket.socket) -> None:
-        with sock:
-            wrap = Channel if sock.family == socket.AF_UNIX else tcp_channel
-            try:
-                channel = wrap(sock, self._shop.settings.stall_timeout)
-            except OSError:
-                return  # The reader has already hung up.
-            self._channels.add(channel)
-            try:
-                serve_channel(channel, self._shop)
-            finally:
-                self._channels.remove(channel)
+            sockets.append(local)
+        super().__init__(sockets, partial(serve_channel, shop=shop), shop.settings.stall_timeout)
 
 
 def _bind(settings: Settings) -> tuple[str, socket.socket]:

@@ -112,6 +112,16 @@ class Holding:
     def __repr__(self) -> str:
         return f"Holding(model={self.model!r}, version={self.version!r})"
 
+    def _serving(self) -> tuple[Node, Offer]:
+        """For integrations that add another way to read it."""
+        self._require_usable()
+        if (offer := self._offer) is None or not offer.admitting:
+            raise InvalidInput(
+                f"This copy of {show(self._record.name)} is not being served: pull with "
+                "`serve=True`, and do not release it yet"
+            )
+        return self._node, offer
+
     def _require_usable(self) -> None:
         if os.getpid() != self._pid:
             raise InvalidInput("This holding came through a fork: use it in the parent process")

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 from cachetools import LRUCache, TTLCache
 
@@ -19,7 +20,9 @@ from weightwire.memory.buffers import BufferPool
 from weightwire.memory.device_buffers import DevicePools
 from weightwire.protocol.coordinator_pb2 import Holder, Record
 from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.protocol.link import Link
 from weightwire.protocol.names import show
+from weightwire.protocol.routes import Service
 from weightwire.settings import Settings
 from weightwire.storage import Reach
 from weightwire.storage.cache import Cache
@@ -37,6 +40,7 @@ from weightwire.transfer.session import WAIT_SECONDS, Shop
 from weightwire.transfer.staging import Staging
 from weightwire.transport import make_transports
 from weightwire.transport.channel import LinkError
+from weightwire.transport.nixl import NixlTransport
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +55,7 @@ class Node:
         self.transports = make_transports(settings, ports_for)
         if (chosen := self.transports.get(settings.transport)) and (why := chosen.why_unusable()):
             raise InvalidInput(f"The transport {chosen.name!r} cannot be used, because {why}")
+        self.nixl = cast(NixlTransport, self.transports["nixl"])
         self._offers: dict[str, Offer] = {}
         self.directory = (
             PeerDirectory(settings, self._offers) if settings.peers else DirectoryClient(settings)
@@ -68,6 +73,7 @@ class Node:
         self.closed = False
         self._lock = threading.Lock()
         self._place = find_place(settings)
+        self._links: dict[str, Link] = {}
         self._relays: dict[str, Relay] = {}
         self._serving: tuple[HolderServer, Presence] | None = None
         self._manifests: LRUCache[bytes, Manifest] = LRUCache(
@@ -83,6 +89,14 @@ class Node:
     def reach(self, timeout: float) -> Reach:
         coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
         return Reach(timeout, self.settings.stall_timeout, coordinator, Cache(self.settings).root)
+
+    def link_to(self, service: Service) -> Link:
+        """For another service on the coordinator's port."""
+        with self._lock:
+            self.require_open()
+            if service.path not in self._links:
+                self._links[service.path] = Link(self.settings, service)
+            return self._links[service.path]
 
     def listen(self) -> tuple[HolderServer, Presence]:
         """Start serving. A client that only reads never does."""
@@ -101,7 +115,7 @@ class Node:
                     self._load,
                 )
                 server = HolderServer(shop)
-                ports = self.transports["nixl"].ports_in_use
+                ports = self.nixl.ports_in_use
                 sampler = LoadSampler(server.ip, self.settings.load_metrics_url, ports=ports)
                 self._serving = server, Presence(self.directory, sampler)
             return self._serving
@@ -217,7 +231,8 @@ class Node:
         try:
             self.stop_serving(timeout)
         finally:
-            self.directory.close()
+            for link in (self.directory, *self._links.values()):
+                link.close()
             self.connections.close()
             self.staging.close()
             for transport in self.transports.values():

@@ -1,9 +1,11 @@
 """An offer: the bytes that one holding serves, and the pulls that are using them."""
 
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.manifest import Manifest
@@ -13,6 +15,21 @@ from weightwire.protocol.coordinator_pb2 import Claim, Holder, Rank, Record
 from weightwire.protocol.peer_pb2 import Mark, Open, Progress
 from weightwire.transfer.relay import Relay
 from weightwire.transport.channel import Channel
+
+
+class Annex(Protocol):
+    """Another way to read an offer's memory, which must end with the offer."""
+
+    @property
+    def readers(self) -> int: ...
+
+    def withdraw(self) -> None:
+        """Admit nobody more."""
+
+    def wait_for_readers(self, timeout: float) -> None: ...
+
+    def cut_off(self) -> None:
+        """Afterwards nobody can read the memory through it."""
 
 
 @dataclass(eq=False)
@@ -31,6 +48,7 @@ class Offer:
     lost_name: bool = False  # It was retired, or stands for other bytes now.
     spoiled: str = ""  # What was found to have happened to its bytes.
     on_release: Callable[[], None] = lambda: None
+    _annexes: list[Annex] = field(default_factory=list)
     _pulls: dict[Channel, Open] = field(default_factory=dict)
     _changed: threading.Condition = field(default_factory=threading.Condition)
 
@@ -48,7 +66,8 @@ class Offer:
     @property
     def pulls(self) -> int:
         with self._changed:
-            return len({pull.pull_id for pull in self._pulls.values()})
+            own = len({pull.pull_id for pull in self._pulls.values()})
+        return own + sum(annex.readers for annex in self._annexes)
 
     def listed_with(self, load: float | None) -> Holder:
         holder = Holder(load=load, rank=self.rank)
@@ -70,14 +89,27 @@ class Offer:
                     self.relay.followed = True
             return admitted
 
+    def annex(self, annex: Annex) -> bool:
+        with self._changed:
+            if self.admitting:
+                self._annexes = [*self._annexes, annex]
+            return self.admitting
+
+    def withdraw_annexes(self) -> None:
+        for annex in self._annexes:
+            annex.withdraw()
+
     def leave(self, channel: Channel) -> None:
         with self._changed:
             self._pulls.pop(channel, None)
             self._changed.notify_all()
 
     def wait_for_pulls(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         with self._changed:
             self._changed.wait_for(lambda: not self._pulls, timeout)
+        for annex in self._annexes:
+            annex.wait_for_readers(deadline - time.monotonic())
 
     def cut_off(self) -> set[str]:
         """End the pulls that remain, and return the transports that they were using."""
@@ -87,4 +119,7 @@ class Offer:
             for channel in remaining:
                 channel.abort()
             self._changed.notify_all()
+            annexes, self._annexes = self._annexes, []
+        for annex in annexes:
+            annex.cut_off()
         return {pull.transport for pull in remaining.values()}

@@ -52,6 +52,7 @@ class Presence:
             offer.admitting = False
             self._listed.discard(offer)
             offer.lost_name = True
+            offer.withdraw_annexes()
 
     def keep_listed(self, offer: Offer) -> None:
         """Leave it to the heartbeats, which also announce an offer that never was."""
@@ -68,6 +69,8 @@ class Presence:
         except WeightwireError as error:
             # The listing expires by itself, and until then readers are turned away at the door.
             log.debug("Could not withdraw: %s", error)
+        for offer in offers:
+            offer.withdraw_annexes()
 
     def stop(self) -> None:
         self._stopped.set()

@@ -30,6 +30,7 @@ from weightwire.transfer.holding import Holding
 from weightwire.transfer.job import Job, Options
 from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
+from weightwire.transfer.outside import Outside
 from weightwire.transfer.results import facts_of, failing_loudly
 from weightwire.transfer.sources import Sources
 from weightwire.transfer.staged import Staged
@@ -37,7 +38,12 @@ from weightwire.transfer.wire import fetch
 
 
 def pull(
-    node: Node, name: Name, origin: Origin | None, into: object, options: Options, clock: Operation
+    node: Node,
+    name: Name,
+    origin: Origin | Outside | None,
+    into: object,
+    options: Options,
+    clock: Operation,
 ) -> Holding:
     into = Folder.at(into) if isinstance(into, os.PathLike) else into
     folder = into if isinstance(into, Folder) else None
@@ -166,6 +172,7 @@ class _TensorPull(Job):
         sources.began_writing = True
         with failing_loudly(lambda: fill.dirty and self._staged is None):
             fetch(fill, sources, is_main=True)
+            sources.outsiders.confirm()
             self._clock.switch("apply")
             if rehearsed is not None:
                 fill.mark_dirty()

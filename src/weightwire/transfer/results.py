@@ -39,13 +39,15 @@ class Report:
     fallbacks: tuple[str, ...] = ()
     """Each better source or transport that was passed over, and why."""
     checked: bool = True
+    """False if the bytes began at a ModelExpress source that gave no digests to compare with."""
 
     def __str__(self) -> str:
         text = f"{format_bytes(self.nbytes)} in {self.seconds:.3f} s"
         if self.sources:
             origins = ", ".join(map(str, self.sources))
             text += f" at {format_bytes(self.wire_bytes / self.seconds)}/s from {origins}"
-        return printable("; ".join((text, *self.fallbacks)))
+        unchecked = () if self.checked else ("unchecked, as their first source has no digests",)
+        return printable("; ".join((text, *unchecked, *self.fallbacks)))
 
 
 @dataclass(frozen=True)

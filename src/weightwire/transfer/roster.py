@@ -14,8 +14,7 @@ from weightwire.fabric.schedule import SMALL_BYTES
 from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.directory_client import DirectoryClient
-from weightwire.protocol.names import show, storage_content
-from weightwire.storage.origin import Origin
+from weightwire.protocol.names import show
 from weightwire.transfer.node import Node
 from weightwire.transfer.ranks import ranks_awaited
 from weightwire.transfer.relay import Relay
@@ -78,14 +77,13 @@ class Roster:
                     "or publish it"
                 )
 
-    def pin_checkpoint(self, origin: Origin) -> None:
-        version = pb.Version(
-            record=pb.Record(name=self._name, content=storage_content(origin.version))
-        )
+    def pin_record(self, record: pb.Record, fallback: str) -> None:
+        """For a version that exists whether or not anybody holds it."""
+        version = pb.Version(record=record)
         try:
             listed = self._node.directory.find(self._name, network_id(), "", 0, None).version
         except Unavailable as error:
-            log.warning("%s. Going on with storage alone.", error)
+            log.warning("%s. Going on with %s alone.", error, fallback)
             self.notes.append(f"no peer was asked: {error}")
             self.reached = False
         else:

@@ -1,8 +1,8 @@
 """Which sources one pull has open, and how long it goes on trying.
 
 In order of preference: its picks, each of which has all that it wants; holders of only some of it;
-storage; and those that have failed, again and with backoff. Time counts against `timeout` only
-while the pull lacks sources, or they have nothing to send. Only bytes that arrive reset it.
+storage or outsiders; and those that have failed, again and with backoff. Time counts against
+`timeout` only while it lacks sources, or they have nothing to send. Only arriving bytes reset it.
 """
 
 import logging
@@ -22,7 +22,7 @@ from weightwire.layout.plan import Plan
 from weightwire.memory.digests import SUM64
 from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record
 from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
-from weightwire.protocol.names import show
+from weightwire.protocol.names import show, storage_content
 from weightwire.storage.origin import Origin
 from weightwire.telemetry import Stage, Stopwatch
 from weightwire.transfer.connections import make_room_for
@@ -31,6 +31,7 @@ from weightwire.transfer.dialer import Dialer
 from weightwire.transfer.feeds import Feeds
 from weightwire.transfer.node import Node
 from weightwire.transfer.outlet import Outlet
+from weightwire.transfer.outside import Outside, Outsiders
 from weightwire.transfer.ranks import (
     catalog_of_ranks,
     has_unheard_rival,
@@ -59,7 +60,12 @@ class Sources:
     """Pins a version on entry, and closes every source on exit. Runs on the pull's own thread."""
 
     def __init__(
-        self, node: Node, name: Name, origin: Origin | None, timeout: float, clock: Stopwatch
+        self,
+        node: Node,
+        name: Name,
+        origin: Origin | Outside | None,
+        timeout: float,
+        clock: Stopwatch,
     ) -> None:
         self.received: Counter[tuple[str, str, str]] = Counter()  # By (address, transport, name).
         self.began_writing = False
@@ -74,8 +80,11 @@ class Sources:
         self._spent = 0.0
         self._dialer = Dialer(node, self.relay, max(timeout, MIN_ATTEMPT_SECONDS), self.wake)
         self._feeds = Feeds(self.roster, self._dialer, self.relay, self.wake)
-        self._pinned = Pinned(name, origin, node.reach(timeout))
+        self._pinned = Pinned(
+            name, origin if isinstance(origin, Origin) else None, node.reach(timeout)
+        )
         self._storage = LastResort(node, self._pinned, timeout)
+        self.outsiders = Outsiders(origin if isinstance(origin, Outside) else None, self.received)
         self._crew = Crew(node, self.roster, self.relay, self._allowance, self.wake)
         self._outlet: Outlet | None = None
         self._digest_kind = ""
@@ -83,8 +92,11 @@ class Sources:
         self._wants_catalog = self._lacking = self._starving = self._cancelled = False
 
     def __enter__(self) -> Self:
-        if self._origin is not None:
-            self.roster.pin_checkpoint(self._origin)
+        if isinstance(self._origin, Outside):
+            self.roster.pin_record(self._origin.record, "the outside source")
+        elif self._origin is not None:
+            content = storage_content(self._origin.version)
+            self.roster.pin_record(Record(name=self._name, content=content), "storage")
         else:
             self.roster.await_version(self._timeout)
         return self
@@ -102,6 +114,7 @@ class Sources:
     def fallbacks(self) -> list[str]:
         stored = [f"storage was passed over: {why}" for why in self._storage.failures]
         passed_over = self._dialer.fallbacks + self._crew.fallbacks + stored
+        passed_over += self.outsiders.failures
         return self._pinned.notes + self._storage.detours + self.roster.notes + passed_over
 
     def join(self, digest_kind: str, excluded: set[str]) -> None:
@@ -234,6 +247,8 @@ class Sources:
         self._starving |= error is not None and self.began_writing  # Answering is no progress.
         if source is self._storage.source:
             self._storage.close(error)
+        elif source in self.outsiders.sources:
+            self.outsiders.drop(source, error)
         else:
             self._dialer.drop(source.id, error)
 
@@ -241,6 +256,7 @@ class Sources:
         self._dialer.close()
         self._crew.close()
         self._storage.close(None)
+        self.outsiders.close()
         self.roster.watch_holders(False)
         self._node.connections.sweep()
 
@@ -255,10 +271,13 @@ class Sources:
             for (address, transport, name), count in self.received.items()
         )
         moved, seconds = self.received.total(), sum(stages.values())
-        return Report(nbytes, moved, seconds, stages, sources, tuple(self.fallbacks))
+        fallbacks, checked = tuple(self.fallbacks), not self.record.unchecked
+        return Report(nbytes, moved, seconds, stages, sources, fallbacks, checked)
 
     def _await_catalog(self, may_help: _MayHelp, *, headers_only: bool) -> Manifest:
         def first(found: list[Source]) -> Manifest | None:
+            if isinstance(self._origin, Outside):
+                return self._origin.catalog
             catalog = (
                 self._storage.catalog if self._dialer.catalog is None else self._dialer.catalog
             )
@@ -298,7 +317,10 @@ class Sources:
         return [source for source in self._holders_and_storage() if source.id not in failed]
 
     def _holders_and_storage(self) -> list[Source]:
-        return [*self._dialer.open.values(), *filter(None, [self._storage.source])]
+        return [*self._dialer.open.values(), *self._last_resorts()]
+
+    def _last_resorts(self) -> list[Source]:
+        return [*filter(None, [self._storage.source]), *self.outsiders.sources]
 
     def _pin_again(self) -> None:
         """Until something depends on the record, a newer one under its name does just as well."""
@@ -308,7 +330,7 @@ class Sources:
             self._feeds.clear()
 
     def _dial_picks(self) -> None:
-        while self._storage.source is None or self._can_leave_storage():
+        while not self._last_resorts() or self._can_leave_storage():
             self._feeds.update()
             members, wanted = self.roster.swarm.members, self._feeds.wanted()
             for holder in filter(None, map(members.get, wanted)):
@@ -350,11 +372,13 @@ class Sources:
         return True
 
     def _find_more(self, may_help: _MayHelp) -> bool:
-        """Returns whether storage was opened."""
+        """Returns whether storage or an outsider was opened."""
         if not self._dial_partial_holders(may_help):
             return False
         me, swarm = self.roster.me, self.roster.swarm
-        if self._has_tried_every_peer() and self._open_storage():
+        if self._has_tried_every_peer() and (
+            self._open_storage() or self._open_outsiders(may_help)
+        ):
             return True
         failed = map(swarm.members.get, self._dialer.retriable())
         for holder in filter(None, failed) if self._timeout else ():
@@ -369,6 +393,12 @@ class Sources:
     def _open_storage(self) -> bool:
         with self.clock.during("wire"), self.relay.receiving():  # Headers are read here.
             if opened := self._storage.open(self.record, self._digest_kind):
+                self._feeds.clear()
+        return opened
+
+    def _open_outsiders(self, may_help: _MayHelp) -> bool:
+        with self.clock.during("handshake"), self.relay.receiving():
+            if opened := self.outsiders.open(may_help, self._digest_kind):
                 self._feeds.clear()
         return opened
 
@@ -403,9 +433,9 @@ class Sources:
         dialer = self._dialer
         if dialer.dialling or dialer.condemned() or self._woken.is_set():
             return False
-        replaced = self.roster.newer is not None
+        is_gone = self.roster.newer is not None or self.outsiders.has_given_up
         return not self._timeout or (
-            not dialer.retriable() and (self.began_writing or replaced or dialer.refused_for_good())
+            not dialer.retriable() and (self.began_writing or is_gone or dialer.refused_for_good())
         )
 
     def _explain(self) -> WeightwireError:
@@ -416,6 +446,7 @@ class Sources:
         if self.roster.newer is not None:
             reasons.insert(0, "it has been published again with other bytes")
         reasons += [f"storage: {why}" for why in self._storage.failures]
+        reasons += self.outsiders.failures
         if not members.keys().isdisjoint(self._feeds.excluded):
             reasons.append("this process serves it from memory that the pull would overwrite")
         why = "; ".join(reasons) or (

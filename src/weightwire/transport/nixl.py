@@ -6,6 +6,7 @@ Agents' metadata travels on the authenticated TCP channel, and NIXL's own listen
 import logging
 import threading
 import weakref
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 MAX_READS_IN_FLIGHT = 16  # From all sources together. Each source has at most its lanes.
 _MAX_LANES = 4
+_MAX_RESTING = 2  # Snapshots take turns between two buffers.
 _EMULATED = "the NICs cannot reach GPU memory (no peer memory): `weightwire doctor` shows the fix"
 
 
@@ -45,9 +47,11 @@ class NixlTransport(Transport):
         self._wirings: dict[tuple[int, ...], Wiring] = {}  # By the devices that memory is on.
         # Some serve and some read, because stopping a stuck read destroys one.
         self._agents: dict[tuple[Wiring, bool], Agent] = {}
+        self._lent: set[Agent] = set()
+        self._resting: list[tuple[Agent, bytes, NixlAgent]] = []
         self._sweeper: Sweeper | None = None
         self._closed = False
-        self._in_flight = threading.Semaphore(MAX_READS_IN_FLIGHT)
+        self.in_flight = threading.Semaphore(MAX_READS_IN_FLIGHT)
         self._told: weakref.WeakKeyDictionary[Channel, NixlAgent] = weakref.WeakKeyDictionary()
 
     def why_unusable(self) -> str | None:
@@ -93,13 +97,48 @@ class NixlTransport(Transport):
             raise LinkError("it did not say how to reach its memory", lasting=True)
         devices = np.frombuffer(data.devices, dtype=np.int64)
         agent = self._agent_for(landing.window.memory, serves=False)
-        with self._in_flight:
+        with self.in_flight:
             if not nixl_read.read(agent, self._told[channel], runs, devices, landing, channel):
                 return _EMULATED if agent.wiring.is_emulated else None
         why = f"{agent.wiring.backend} fell back to TCP: `weightwire doctor` shows why"
         if self._settings.transport == "auto":  # Our own TCP is quicker, and kinder to the holder.
             raise LinkError(why, lasting=True)
         return why
+
+    def foreign_reader(self, memory: Memory | None) -> Agent:
+        """For agents that are not ours, which have no other transport to fall back on."""
+        return self._agent_for(memory, serves=False, insist=True)
+
+    def lend(self, memory: Memory) -> tuple[Agent, NixlAgent]:
+        """An agent that serves this memory alone, to readers whom only its end can stop."""
+        with self._lock:
+            wiring = self._wiring_for(memory, insist=True)
+            rested = next((r for r in self._resting if r[1] == memory.placement.key), None)
+            if rested is not None:
+                self._resting.remove(rested)
+            agent = rested[0] if rested else self._make(wiring, serves=True)
+            self._lent.add(agent)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.take_back, agent)
+            while True:
+                with agent.covering(memory, None) as description:
+                    if rested is None or description is rested[2]:
+                        on_failure.pop_all()
+                        return agent, description
+                rested = None
+                agent.reset()  # Its readers may remember other registrations under its name.
+
+    def take_back(self, agent: Agent, again: tuple[Memory, NixlAgent] | None = None) -> None:
+        """With `again`, nobody reads from it now, and it is kept for that memory's next turn."""
+        with self._lock:
+            over = [agent]
+            if again is not None:
+                self._resting.append((agent, again[0].placement.key, again[1]))
+                over = [each for each, *_ in self._resting[:-_MAX_RESTING]]
+                del self._resting[:-_MAX_RESTING]
+            self._lent.difference_update(over)
+        for each in over:
+            each.close()
 
     def revoke(self) -> None:
         # Without RDMA our own thread carries out a late read, and freed memory would crash it.
@@ -109,6 +148,10 @@ class NixlTransport(Transport):
         for (_, serves), agent in list(self._agents.items()):
             if serves == serving:
                 agent.reset()
+        with self._lock:
+            resting, self._resting = (self._resting, []) if serving else ([], self._resting)
+        for agent, *_ in resting:
+            self.take_back(agent)
 
     def expect_frees(self) -> None:
         if self._sweeper is not None:
@@ -123,23 +166,29 @@ class NixlTransport(Transport):
             agent.close()
 
     def _all(self) -> list[Agent]:
-        return list(self._agents.values())
+        return [*self._agents.values(), *self._lent.copy()]
 
-    def _agent_for(self, memory: Memory | None, *, serves: bool) -> Agent:
-        devices = memory.placement.devices if memory and memory.is_reachable else ()
+    def _agent_for(self, memory: Memory | None, *, serves: bool, insist: bool = False) -> Agent:
         with self._lock:
-            if self._closed:
-                raise LinkError("the client is closed", lasting=True)
-            if (wiring := self._wirings.get(devices)) is None:
-                wiring = self._wirings[devices] = self._wire(devices)
-            if wiring.is_emulated and self._settings.transport == "auto":
-                raise LinkError(_EMULATED, lasting=True)
+            wiring = self._wiring_for(memory, insist=insist)
             if (agent := self._agents.get((wiring, serves))) is None:
-                self._sweeper = self._sweeper or Sweeper(self._sweep)
-                workers, poke = 1 if serves else self.lanes(), self._sweeper.poke
-                agent = Agent(wiring, serves=serves, workers=workers, on_free=poke)
-                self._agents[wiring, serves] = agent
+                agent = self._agents[wiring, serves] = self._make(wiring, serves=serves)
             return agent
+
+    def _wiring_for(self, memory: Memory | None, *, insist: bool) -> Wiring:
+        devices = memory.placement.devices if memory and memory.is_reachable else ()
+        if self._closed:
+            raise LinkError("the client is closed", lasting=True)
+        if (wiring := self._wirings.get(devices)) is None:
+            wiring = self._wirings[devices] = self._wire(devices)
+        if wiring.is_emulated and self._settings.transport == "auto" and not insist:
+            raise LinkError(_EMULATED, lasting=True)
+        return wiring
+
+    def _make(self, wiring: Wiring, *, serves: bool) -> Agent:
+        self._sweeper = self._sweeper or Sweeper(self._sweep)
+        workers = 1 if serves else self.lanes()
+        return Agent(wiring, serves=serves, workers=workers, on_free=self._sweeper.poke)
 
     def _wire(self, devices: tuple[int, ...]) -> Wiring:
         settings, known = self._settings, driver.bus_ids() if devices else []

@@ -43,6 +43,16 @@ def bindings() -> Any:
         return sys.modules[name]
 
 
+def agent_name_in(metadata: bytes) -> str:
+    """Without loading it. Its first field is the tag `Agent`, a 64-bit length, and the name."""
+    header = b"nixlSerDes|Agent"
+    if not metadata.startswith(header):
+        raise LinkError("its metadata is not NIXL's", lasting=True)
+    start = len(header) + 8
+    length = int.from_bytes(metadata[len(header) : start], sys.byteorder)
+    return metadata[start : start + length].decode(errors="replace")
+
+
 def segment_of(device: int) -> Any:
     return bindings().DRAM_SEG if device == HOST else bindings().VRAM_SEG
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,13 +14,22 @@ import numpy as np
 from weightwire.layout.columns import Ints, ints
 from weightwire.protocol.peer_pb2 import NixlAgent
 from weightwire.transport.base import AskAgain
-from weightwire.transport.channel import Channel, LinkError
+from weightwire.transport.channel import LinkError
 from weightwire.transport.gate import Gate
 from weightwire.transport.nixl_library import bindings, nixl_errors
 from weightwire.transport.nixl_wiring import MAX_MEETINGS, MAX_PEERS
 
 if TYPE_CHECKING:
     from weightwire.transport.nixl_agent import Agent
+
+
+class Contact(Protocol):
+    """What a read needs of the `Channel` that it belongs to."""
+
+    aborted: bool
+    patience: float
+
+    def has_ended(self) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -43,13 +52,13 @@ class Peers:
         self._lock = threading.Lock()
         self._peers: dict[str, Peer] = {}
         self._meetings: Counter[str] = Counter()
-        self._behind: WeakKeyDictionary[Channel, Peer] = WeakKeyDictionary()
+        self._behind: WeakKeyDictionary[Contact, Peer] = WeakKeyDictionary()
 
     def __len__(self) -> int:
         return len(self._peers)
 
     @contextmanager
-    def meeting(self, agent: "Agent", told: NixlAgent, channel: Channel) -> Iterator[Peer]:
+    def meeting(self, agent: "Agent", told: NixlAgent, channel: Contact) -> Iterator[Peer]:
         """Keeps at least this generation of its metadata loaded."""
         if told.backend != agent.wiring.backend:
             raise LinkError(

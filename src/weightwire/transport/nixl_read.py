@@ -17,7 +17,7 @@ from weightwire.transport.base import AskAgain
 from weightwire.transport.channel import Channel, LinkError
 from weightwire.transport.nixl_agent import Agent
 from weightwire.transport.nixl_library import bindings, descriptors, nixl_errors
-from weightwire.transport.nixl_peers import Peer
+from weightwire.transport.nixl_peers import Contact, Peer
 from weightwire.transport.nixl_runs import Reads, Side, reads_for
 
 _GRACE_SECONDS = 0.5  # Even when aborted a healthy read may finish, which spares the agent.
@@ -56,6 +56,14 @@ def read(
         return peer.is_over_tcp.get(kinds, False)
 
 
+def carry_out(agent: Agent, peer: Peer, contact: Contact, reads: Reads) -> None:
+    """For a caller that has covered its memory and met the peer."""
+    for segments, targets, sources, _ in _groups(reads):
+        _transfer(
+            agent, peer, contact, *map(bindings().nixlXferDList, segments, (targets, sources))
+        )
+
+
 def _groups(reads: Reads) -> Iterator[tuple[tuple[Any, Any], Any, Any, list[int]]]:
     """One request joins the memory of one device here with that of one device there."""
     here, there = reads.ours[:, 2], reads.theirs[:, 2]
@@ -71,7 +79,7 @@ def _groups(reads: Reads) -> Iterator[tuple[tuple[Any, Any], Any, Any, list[int]
         yield segments, targets[rows], sources[rows], [bisect_left(places, b) for b in reads.bounds]
 
 
-def _transfer(agent: Agent, peer: Peer, channel: Channel, targets: Any, sources: Any) -> None:
+def _transfer(agent: Agent, peer: Peer, channel: Contact, targets: Any, sources: Any) -> None:
     nixl, finished = bindings(), False
     spin = _SPIN_SECONDS if peer.tcp_ports or not agent.wiring.ports else _RDMA_SPIN_SECONDS
     handle = agent.nixl.createXferReq(nixl.NIXL_READ, targets, sources, peer.name)

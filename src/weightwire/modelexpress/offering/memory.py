@@ -1,0 +1,40 @@
+"""What stock readers must be told of a holding's memory."""
+
+import numpy as np
+
+from weightwire.errors import InvalidInput
+from weightwire.layout.blocks import batches
+from weightwire.memory.base import Memory
+from weightwire.memory.buffers import BufferPool
+from weightwire.memory.host import ADDRESS_SPACE
+from weightwire.memory.window import open_window
+from weightwire.modelexpress.protocol.digest import ShardDigest
+
+
+def accelerator_of(memory: Memory) -> str:
+    """Stock readers take all of a peer's memory to be of their own kind."""
+    if memory.is_mapped:
+        raise InvalidInput("Stock readers take tensors, and this holding has files")
+    on_devices, held = memory.placement.device_rows, np.flatnonzero(memory.manifest.own_bytes)
+    if not len(on_devices):
+        return "cpu"
+    if len(on_devices) < len(held) or not memory.is_reachable:
+        raise InvalidInput(
+            "Stock readers need all tensors on the host, or all on NVIDIA GPUs: publish only those"
+        )
+    return "cuda"
+
+
+def device_id_of(memory: Memory) -> int:
+    return min(memory.placement.devices, default=0)
+
+
+def shard_digests(memory: Memory, pool: BufferPool) -> list[str]:
+    manifest, blocks = memory.manifest, memory.manifest.blocks
+    digests = [ShardDigest() for _ in range(len(manifest))]
+    for batch in batches(blocks.length, pool.slot_bytes):
+        with open_window(memory, batch, pool) as window:
+            window.gather()
+            for row, (address, length) in zip(blocks.row[batch], window.runs.tolist(), strict=True):
+                digests[row].update(ADDRESS_SPACE[address : address + length])
+    return [digests[row].hexdigest() for row in manifest.tie]

@@ -1,0 +1,1 @@
+"""Stock trainers and replicas as the outside sources of an ordinary pull."""
