@@ -16,6 +16,7 @@ from tests.support.commands import run
 from weightwire.addresses import parse_address
 from weightwire.coordinator.stores.base import StoreError
 from weightwire.coordinator.stores.sqlite import SqliteStore
+from weightwire.integrations.modelexpress import Identity
 from weightwire.protocol.directory_client import SERVICE
 
 ROUTES = [(each, call) for each in ON_THE_SERVER for call in each.calls.methods]
@@ -124,6 +125,14 @@ def test_a_store_that_fails_is_an_error_and_never_an_empty_answer(calls, monkeyp
         r.move(calls, r.READY),
     }
     assert codes == {"UNAVAILABLE"}
+
+
+def test_status_gives_the_arguments_of_an_identity(calls):
+    identity = {"model_name": "M", "backend_framework": 3, "tensor_parallel_size": 2}
+    identity |= {"extra_parameters": {"Role": "x"}, "gpu_arch": "sm90"}
+    source = calls.PublishMetadata(identity=identity, worker_id="w", worker={}).mx_source_id
+    shown = json.loads(run("status", "--server", calls.address, "--json").stdout)["modelexpress"]
+    assert Identity(**shown["sources"][0]["identity"]).source_id == source
 
 
 @pytest.mark.parametrize("name", ["acme/heron", "a\x1b[2J\n[bold]b"])

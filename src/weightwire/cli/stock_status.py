@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from weightwire.cli.status import show_place
 from weightwire.modelexpress.protocol import services
+from weightwire.modelexpress.protocol.p2p_pb2 import SourceIdentity
 from weightwire.modelexpress.protocol.records_pb2 import (
     Listing,
     SurveyReply,
@@ -40,6 +41,7 @@ def as_json(stock: SurveyReply) -> dict[str, object]:
         {
             "model": each.ref.model_name,
             "source_id": each.ref.mx_source_id,
+            "identity": _arguments(each.identity) if each.HasField("identity") else None,
             "kind": _word(each, "source_type"),
             "worker_id": each.ref.worker_id,
             "rank": each.ref.worker_rank,
@@ -80,6 +82,15 @@ def _version_row(record: VersionRecord) -> list[str]:
     where = version.object_storage.uri or f"{sum(map(bool, slots.values()))} of {len(slots)} slots"
     how = [_word(version, "payload_format"), _word(version, "state"), where]
     return [version.uid, version.model_name, *how, str(len(record.leases))]
+
+
+def _arguments(identity: SourceIdentity) -> dict[str, object]:
+    """As `modelexpress.Identity` takes them."""
+    given = {field.name: value for field, value in identity.ListFields()}
+    given.pop("mx_source_type", None)
+    if identity.backend_framework:
+        given["backend_framework"] = _word(identity, "backend_framework")
+    return given | {"extra_parameters": dict(identity.extra_parameters)}
 
 
 def _fillers(record: VersionRecord) -> dict[str, list[str]]:

@@ -16,7 +16,7 @@ from weightwire.modelexpress.protocol import p2p_pb2 as weightwire_dot_modelexpr
 from weightwire.modelexpress.protocol import refit_pb2 as weightwire_dot_modelexpress_dot_protocol_dot_refit__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.weightwire/modelexpress/protocol/records.proto\x12\x1aweightwire.modelexpress.v1\x1a*weightwire/modelexpress/protocol/p2p.proto\x1a,weightwire/modelexpress/protocol/refit.proto\"\x0f\n\rSurveyRequest\"\x80\x01\n\x0bSurveyReply\x12\x34\n\x07sources\x18\x01 \x03(\x0b\x32#.weightwire.modelexpress.v1.Listing\x12;\n\x08versions\x18\x02 \x03(\x0b\x32).weightwire.modelexpress.v1.VersionRecord\"\x8c\x02\n\x07Listing\x12;\n\x03ref\x18\x01 \x01(\x0b\x32..weightwire.modelexpress.p2p.SourceInstanceRef\x12\x39\n\x06status\x18\x02 \x01(\x0e\x32).weightwire.modelexpress.p2p.SourceStatus\x12\x10\n\x08heard_at\x18\x03 \x01(\x03\x12\x0c\n\x04\x62ody\x18\x04 \x01(\t\x12\x17\n\x0f\x62ody_expires_at\x18\x05 \x01(\x03\x12>\n\x0bsource_type\x18\x06 \x01(\x0e\x32).weightwire.modelexpress.p2p.MxSourceType\x12\x10\n\x08\x65ndpoint\x18\x07 \x01(\t\"\xa7\x02\n\rVersionRecord\x12=\n\x07version\x18\x01 \x01(\x0b\x32,.weightwire.modelexpress.refit.WeightVersion\x12H\n\rinitial_state\x18\x02 \x01(\x0e\x32\x31.weightwire.modelexpress.refit.WeightVersionState\x12\r\n\x05nonce\x18\x03 \x01(\t\x12\x41\n\x06shards\x18\x04 \x03(\x0b\x32\x31.weightwire.modelexpress.refit.WeightVersionShard\x12;\n\x06leases\x18\x05 \x03(\x0b\x32+.weightwire.modelexpress.refit.VersionLease\"S\n\x08\x43reation\x12\x39\n\x06record\x18\x01 \x01(\x0b\x32).weightwire.modelexpress.v1.VersionRecord\x12\x0c\n\x04\x64one\x18\x02 \x01(\x08\x32h\n\x08Overview\x12\\\n\x06Survey\x12).weightwire.modelexpress.v1.SurveyRequest\x1a\'.weightwire.modelexpress.v1.SurveyReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.weightwire/modelexpress/protocol/records.proto\x12\x1aweightwire.modelexpress.v1\x1a*weightwire/modelexpress/protocol/p2p.proto\x1a,weightwire/modelexpress/protocol/refit.proto\"\x0f\n\rSurveyRequest\"\x80\x01\n\x0bSurveyReply\x12\x34\n\x07sources\x18\x01 \x03(\x0b\x32#.weightwire.modelexpress.v1.Listing\x12;\n\x08versions\x18\x02 \x03(\x0b\x32).weightwire.modelexpress.v1.VersionRecord\"\xcb\x02\n\x07Listing\x12;\n\x03ref\x18\x01 \x01(\x0b\x32..weightwire.modelexpress.p2p.SourceInstanceRef\x12\x39\n\x06status\x18\x02 \x01(\x0e\x32).weightwire.modelexpress.p2p.SourceStatus\x12\x10\n\x08heard_at\x18\x03 \x01(\x03\x12\x0c\n\x04\x62ody\x18\x04 \x01(\t\x12\x17\n\x0f\x62ody_expires_at\x18\x05 \x01(\x03\x12>\n\x0bsource_type\x18\x06 \x01(\x0e\x32).weightwire.modelexpress.p2p.MxSourceType\x12\x10\n\x08\x65ndpoint\x18\x07 \x01(\t\x12=\n\x08identity\x18\x08 \x01(\x0b\x32+.weightwire.modelexpress.p2p.SourceIdentity\"\xa7\x02\n\rVersionRecord\x12=\n\x07version\x18\x01 \x01(\x0b\x32,.weightwire.modelexpress.refit.WeightVersion\x12H\n\rinitial_state\x18\x02 \x01(\x0e\x32\x31.weightwire.modelexpress.refit.WeightVersionState\x12\r\n\x05nonce\x18\x03 \x01(\t\x12\x41\n\x06shards\x18\x04 \x03(\x0b\x32\x31.weightwire.modelexpress.refit.WeightVersionShard\x12;\n\x06leases\x18\x05 \x03(\x0b\x32+.weightwire.modelexpress.refit.VersionLease\"S\n\x08\x43reation\x12\x39\n\x06record\x18\x01 \x01(\x0b\x32).weightwire.modelexpress.v1.VersionRecord\x12\x0c\n\x04\x64one\x18\x02 \x01(\x08\x32h\n\x08Overview\x12\\\n\x06Survey\x12).weightwire.modelexpress.v1.SurveyRequest\x1a\'.weightwire.modelexpress.v1.SurveyReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,11 +28,11 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SURVEYREPLY']._serialized_start=186
   _globals['_SURVEYREPLY']._serialized_end=314
   _globals['_LISTING']._serialized_start=317
-  _globals['_LISTING']._serialized_end=585
-  _globals['_VERSIONRECORD']._serialized_start=588
-  _globals['_VERSIONRECORD']._serialized_end=883
-  _globals['_CREATION']._serialized_start=885
-  _globals['_CREATION']._serialized_end=968
-  _globals['_OVERVIEW']._serialized_start=970
-  _globals['_OVERVIEW']._serialized_end=1074
+  _globals['_LISTING']._serialized_end=648
+  _globals['_VERSIONRECORD']._serialized_start=651
+  _globals['_VERSIONRECORD']._serialized_end=946
+  _globals['_CREATION']._serialized_start=948
+  _globals['_CREATION']._serialized_end=1031
+  _globals['_OVERVIEW']._serialized_start=1033
+  _globals['_OVERVIEW']._serialized_end=1137
 # @@protoc_insertion_point(module_scope)

@@ -20,7 +20,7 @@ class SurveyReply(_message.Message):
     def __init__(self, sources: _Optional[_Iterable[_Union[Listing, _Mapping]]] = ..., versions: _Optional[_Iterable[_Union[VersionRecord, _Mapping]]] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("ref", "status", "heard_at", "body", "body_expires_at", "source_type", "endpoint")
+    __slots__ = ("ref", "status", "heard_at", "body", "body_expires_at", "source_type", "endpoint", "identity")
     REF_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     HEARD_AT_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class Listing(_message.Message):
     BODY_EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
     SOURCE_TYPE_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ref: _p2p_pb2.SourceInstanceRef
     status: _p2p_pb2.SourceStatus
     heard_at: int
@@ -35,7 +36,8 @@ class Listing(_message.Message):
     body_expires_at: int
     source_type: _p2p_pb2.MxSourceType
     endpoint: str
-    def __init__(self, ref: _Optional[_Union[_p2p_pb2.SourceInstanceRef, _Mapping]] = ..., status: _Optional[_Union[_p2p_pb2.SourceStatus, str]] = ..., heard_at: _Optional[int] = ..., body: _Optional[str] = ..., body_expires_at: _Optional[int] = ..., source_type: _Optional[_Union[_p2p_pb2.MxSourceType, str]] = ..., endpoint: _Optional[str] = ...) -> None: ...
+    identity: _p2p_pb2.SourceIdentity
+    def __init__(self, ref: _Optional[_Union[_p2p_pb2.SourceInstanceRef, _Mapping]] = ..., status: _Optional[_Union[_p2p_pb2.SourceStatus, str]] = ..., heard_at: _Optional[int] = ..., body: _Optional[str] = ..., body_expires_at: _Optional[int] = ..., source_type: _Optional[_Union[_p2p_pb2.MxSourceType, str]] = ..., endpoint: _Optional[str] = ..., identity: _Optional[_Union[_p2p_pb2.SourceIdentity, _Mapping]] = ...) -> None: ...
 
 class VersionRecord(_message.Message):
     __slots__ = ("version", "initial_state", "nonce", "shards", "leases")

@@ -22,6 +22,8 @@ from weightwire.protocol.names import check_text
 
 MAX_LISTING_BYTES = 64 << 10
 
+_MAX_SHOWN_IDENTITY_BYTES = 2 << 10
+
 
 class Sources:
     def __init__(self, store: Store, stale_after: float, forget_after: float) -> None:
@@ -168,6 +170,8 @@ def _listing_of(request: pb.PublishMetadataRequest) -> Listing:
     )
     listing = Listing(ref=ref, body=uuid.uuid4().hex, endpoint=worker.worker_grpc_endpoint)
     listing.status, listing.source_type = worker.status, identity.mx_source_type
+    if identity.ByteSize() <= _MAX_SHOWN_IDENTITY_BYTES:
+        listing.identity.CopyFrom(identity)
     if listing.ByteSize() > MAX_LISTING_BYTES:
         raise InvalidInput(f"Its names and topology are over {MAX_LISTING_BYTES:,} bytes in all")
     return listing
