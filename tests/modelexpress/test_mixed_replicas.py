@@ -50,6 +50,16 @@ def test_stock_to_ours_and_on_to_ours(stock_peers, server, connect, central):
     assert flat["embed.weight"].shape == (1500 * 512,)
 
 
+def test_a_source_that_takes_new_weights_in_place_is_read_again(stock_peers, server, connect):
+    (source,) = stock_peers(server)
+    serving(source)
+    mx.pull(client := connect(), IDENTITY, net := Net(3))
+    source.call("refit", "source", 2)
+    mx.pull(connect(), IDENTITY, other := Net(3), serve=False)
+    mx.pull(client, IDENTITY, net)
+    assert fingerprint(net) == fingerprint(other) == fingerprint(Net(2))
+
+
 def test_what_does_not_match_exactly_is_refused_unwritten(stock_peers, server, connect):
     (source,) = stock_peers(server)
     serving(source)
@@ -103,8 +113,9 @@ def test_ours_to_stock_across_a_restart(stock_peers, connect, central):
     with Served() as served:
         (reader,) = stock_peers(served.address)
         client = connect(served.address, lease=1, stall_timeout=1)
-        holding = client.publish("heron", "1", mx.tensors(Net(1)))
-        offering = mx.offer(holding, IDENTITY, central=central)
+        # In another order, so that the other name of the tie comes first.
+        holding = client.publish("heron", "1", dict(reversed(mx.tensors(Net(1)).items())))
+        offering = mx.offer(holding, IDENTITY, model=Net(2), central=central)
         assert reader.call("ready", **FIELDS) == [offering.worker_id]
         served.restart()
         eventually(lambda: reader.call("ready", **FIELDS) == [offering.worker_id])
@@ -124,9 +135,9 @@ def test_a_replica_that_moved_over_serves_those_that_have_not(stock_peers, serve
 
 def test_release_waits_for_a_stock_readers_lease(stock_peers, server, connect):
     (reader,) = stock_peers(server)
-    holding = connect().publish("heron", "1", Net(1))
-    offering = mx.offer(holding, IDENTITY)
-    assert reader.call("lease", offering.address, IDENTITY.source_id) == 5
+    holding = connect().publish("heron", "1", mx.tensors(net := Net(1)))
+    offering = mx.offer(holding, IDENTITY, model=net)
+    assert reader.call("lease", offering.address, IDENTITY.source_id) == 6
     with ThreadPoolExecutor(1) as pool:
         releasing = pool.submit(holding.release)
         eventually(lambda: reader.call("ready", **FIELDS) == [])
@@ -144,7 +155,8 @@ def test_a_reader_with_no_lease_never_gets_bytes_that_changed_after_release(
     for step in 1, 2:  # The second time it dials the same ports, so it must have seen them close.
         tensors["w"].fill_(step)
         with client.publish("heron", str(step), tensors) as holding:
-            reader.call("meet", mx.offer(holding, IDENTITY, **ports).address, IDENTITY.source_id)
+            offering = mx.offer(holding, IDENTITY, model=tensors, **ports)
+            reader.call("meet", offering.address, IDENTITY.source_id)
             assert reader.call("peek") == [step]
             (connection,) = connections_to(ports["metadata_port"])
         tensors["w"].fill_(-1)
@@ -180,7 +192,7 @@ def test_with_no_server_in_both_directions(stock_peers, connect, monkeypatch):
     alone = {"peers": f"127.0.0.1:{free_port()}", "host": "127.0.0.1", "stall_timeout": 1}
 
     holding = connect(None, **alone).publish("heron", "1", mx.tensors(Net(1)))
-    with mx.offer(holding, IDENTITY, serverless=True, port=port):
+    with mx.offer(holding, IDENTITY, model=Net(1), serverless=True, port=port):
         assert peer.call("load", "reader", **FIELDS) == fingerprint(Net(1))
         peer.call("stop", "reader")
 

@@ -5,14 +5,16 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import weightwire as ww
 from tests.modelexpress.support import refitting as r
+from tests.modelexpress.support.offers import as_replica
 from tests.modelexpress.support.servers import Calls, Served, code_of
-from tests.modelexpress.support.weights import state
+from tests.modelexpress.support.weights import Net, state
 from tests.support.commands import run
 from tests.support.waiting import eventually, free_port
 from weightwire.addresses import parse_address
@@ -38,7 +40,7 @@ def listing(calls):
 
 def test_the_worker_service(connect):
     holding = connect(stall_timeout=0.1).publish("m", "1", state(1))
-    offering = mx.offer(holding, IDENTITY, rank=3)
+    offering = as_replica(holding, IDENTITY, rank=3)
     with desk_of(offering) as desk:
         for call in desk.GetTensorManifest, desk.PrepareTensorRead:
             assert code_of(call) == "INVALID_ARGUMENT"
@@ -72,7 +74,7 @@ def test_the_worker_service(connect):
 
 def test_a_stuck_reader_delays_release_only_by_its_timeout(connect):
     holding = connect().publish("m", "1", state(1))
-    with desk_of(mx.offer(holding, IDENTITY)) as desk:
+    with desk_of(as_replica(holding, IDENTITY)) as desk:
         lease_id = desk.PrepareTensorRead(**SOURCE).lease_id
         holding.release(timeout=0.05)
         assert code_of(desk.ReleaseTensorRead, **SOURCE, lease_id=lease_id) == "UNAVAILABLE"
@@ -80,7 +82,7 @@ def test_a_stuck_reader_delays_release_only_by_its_timeout(connect):
 
 def test_it_heartbeats_its_load_and_place(connect, calls, monkeypatch):
     monkeypatch.setattr(LoadSampler, "sample", lambda _: 0.75)
-    mx.offer(connect(lease=0.4, topology="rack=r3").publish("m", "1", state(1)), IDENTITY)
+    as_replica(connect(lease=0.4, topology="rack=r3").publish("m", "1", state(1)), IDENTITY)
     first = listing(calls)
     assert (first.status, dict(first.ref.topology)) == (READY, {"rack": "r3"})
     eventually(lambda: listing(calls).ref.updated_at > first.ref.updated_at)
@@ -91,7 +93,7 @@ def test_it_heartbeats_its_load_and_place(connect, calls, monkeypatch):
 def test_it_turns_stale_with_its_holding(connect, calls, ending):
     client = connect(name="holder", lease=0.4)
     holding = client.publish("m", "1", tensors := state(1))
-    mx.offer(holding, IDENTITY)
+    as_replica(holding, IDENTITY)
     if ending == "overwrite":
         connect().publish("m", "2", state(2))
         client.pull("m", "2", tensors)
@@ -110,7 +112,8 @@ def test_it_turns_stale_at_exit_and_takes_its_ports_from_the_stock_variables(cal
         import torch, weightwire as ww
         from weightwire.integrations import modelexpress as mx
         holding = ww.connect().publish("m", "1", {"w": torch.ones(3)})
-        mx.offer(holding, mx.Identity("m")), mx.offer(holding, "v", create=True)
+        mx.offer(holding, mx.Identity("m"), model=holding.tensors)
+        mx.offer(holding, "v", create=True)
     """
     ports = {"MX_WORKER_GRPC_PORT": str(free_port()), "MX_METADATA_PORT": str(free_port())}
     env = os.environ | ports | {"MX_SERVER_ADDRESS": calls.address}
@@ -124,11 +127,12 @@ def test_it_turns_stale_at_exit_and_takes_its_ports_from_the_stock_variables(cal
 
 def test_a_trainer_brings_its_version_back_to_a_coordinator_that_lost_it(connect):
     with Served() as served:
-        holding = connect(served.address, lease=0.4).publish("m", "1", state(1))
+        holding = (client := connect(served.address, lease=0.4)).publish("m", "1", state(1))
         mx.offer(holding, "v", create=True)
         served.restart()
         assert mx.pull(connect(served.address), "v").tensors["norm"].equal(state(1)["norm"])
         holding.release()
+        assert not client._node.nixl._lent, "a reader whose lease was lost could go on reading"
 
 
 def test_a_leased_version_is_cut_off_at_the_timeout_and_its_agent_never_used_again(connect, calls):
@@ -144,10 +148,44 @@ def test_a_leased_version_is_cut_off_at_the_timeout_and_its_agent_never_used_aga
     assert names[0] != names[1]
 
 
+def test_another_run_neither_completes_nor_refills_a_version(connect, calls):
+    def offer(rank, run):
+        own = {f"w{rank}": torch.ones(2)}
+        mx.offer(
+            connect().publish("m", run, own, rank=rank, world_size=2, run=run), "v", create=True
+        )
+
+    offer(0, "old")
+    with pytest.raises(ww.Conflict, match="Another run"):
+        offer(1, "new")
+    assert r.state_of(calls) == r.STAGING
+    mx.offer(connect().publish("m", "1", state(1)), "alone", create=True)
+    with pytest.raises(ww.Conflict, match="Another run"):
+        mx.offer(connect().publish("m", "2", state(2)), "alone", create=True)
+
+
+def test_digests_are_given_only_for_the_bytes_that_were_published(connect):
+    holding = connect().publish("m", "1", tensors := state(1))
+    tensors["cube"] += 1
+    with pytest.raises(ww.Conflict, match="'cube' has changed"):
+        mx.offer(holding, "v", create=True, digests=True)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_the_last_worker_of_a_slot_deletes_the_version(connect, calls, together):
+    assert r.create(calls, expected_source_slots=["a"]) == "OK"
+    both = [mx.offer(connect().publish("m", "1", state(1)), "v", slot="a") for _ in "12"]
+    with ThreadPoolExecutor(2 if together else 1) as pool:
+        list(pool.map(mx.Offering.release, both))
+    assert r.state_of(calls) == r.RELEASING
+
+
 def test_what_cannot_be_offered_says_why_and_leaves_nothing(connect, calls, tmp_path):
     client = connect()
     good = client.publish("m", "good", state(1))
     gapped = client.publish("m", "gapped", {"w": torch.ones(4, 4)[:, :2]})
+    module, like = client.publish("m", "module", Net(1), copy=True), {"model": state(1)}
+    cast = client.publish("m", "cast", state(1), dtype=torch.float16)
     halves = [ww.Shard(torch.ones(1), [at], [2]) for at in range(2)]
     several = client.publish("m", "several", {"w": halves})
     (tmp_path / "file").write_text("text")
@@ -159,14 +197,23 @@ def test_what_cannot_be_offered_says_why_and_leaves_nothing(connect, calls, tmp_
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         for kind, message, holding, target, options in (
-            (ww.InvalidInput, "whole storage", gapped, IDENTITY, {}),
+            (ww.InvalidInput, "pass the `model`", good, IDENTITY, {}),
+            (ww.InvalidInput, "without 'w.__storage'", gapped, IDENTITY, {"model": gapped.tensors}),
+            (ww.InvalidInput, "'packed.__storage', 'scale'", module, IDENTITY, {"model": Net(1)}),
+            (ww.InvalidInput, "without 'wide'", cast, IDENTITY, like),
             (ww.InvalidInput, "copy=True", gapped, "v", {"slot": "a"}),
-            (ww.InvalidInput, "several", several, IDENTITY, {}),
-            (ww.InvalidInput, "files", files, IDENTITY, {}),
+            (ww.InvalidInput, "without 'w'", several, IDENTITY, {"model": {"w": torch.ones(2)}}),
+            (ww.InvalidInput, "files", files, IDENTITY, like),
             (ww.InvalidInput, "serve=True", unserved, IDENTITY, {}),
             (ww.InvalidInput, "Holding", state(1), IDENTITY, {}),
-            (ww.InvalidInput, "another `port`", good, IDENTITY, {"port": port}),
-            (ww.InvalidInput, "another `metadata_port`", good, IDENTITY, {"metadata_port": port}),
+            (ww.InvalidInput, "another `port`", good, IDENTITY, like | {"port": port}),
+            (
+                ww.InvalidInput,
+                "another `metadata_port`",
+                good,
+                IDENTITY,
+                like | {"metadata_port": port},
+            ),
             (
                 ww.InvalidInput,
                 "needs a server",
@@ -178,7 +225,7 @@ def test_what_cannot_be_offered_says_why_and_leaves_nothing(connect, calls, tmp_
             (ww.InvalidInput, "takes `central`", good, "v", {"central": True}),
             (ww.InvalidInput, "no slot 'publisher:global-rank:0'", good, "v", {}),
             (ww.NotFound, "create=True", good, "unknown", {}),
-            (ww.Conflict, "another request", good, "v", {"create": True}),
+            (ww.Conflict, "Another run", good, "v", {"create": True}),
             (ww.Conflict, "is of 'other'", good, "other", {"slot": "a"}),
         ):
             with pytest.raises(kind, match=message):
@@ -189,7 +236,7 @@ def test_what_cannot_be_offered_says_why_and_leaves_nothing(connect, calls, tmp_
 
 
 def test_the_metadata_port_only_hands_out(connect):
-    with desk_of(mx.offer(connect().publish("m", "1", state(1)), IDENTITY)) as desk:
+    with desk_of(as_replica(connect().publish("m", "1", state(1)), IDENTITY)) as desk:
         granted = desk.PrepareTensorRead(**SOURCE)
         desk.ReleaseTensorRead(**SOURCE, lease_id=granted.lease_id)
     endpoint = granted.manifest.metadata_endpoint

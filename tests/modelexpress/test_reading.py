@@ -3,6 +3,8 @@
 import hashlib
 import json
 import random
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 
 import weightwire as ww
 from tests.modelexpress.support import refitting as r
+from tests.modelexpress.support.offers import as_replica
 from tests.modelexpress.support.weights import Net, fingerprint, sha256_of, state
 from tests.support import sharding
 from tests.support.waiting import after_first_piece, eventually
@@ -139,6 +142,47 @@ def test_another_worker_of_the_slot_takes_over(connect, calls):
     assert [s.name for s in mx.pull(connect(), "v").report.sources] == [second.worker_id]
 
 
+@pytest.mark.parametrize("digests", [False, True])
+def test_a_restarted_trainers_bytes_never_mix_with_its_earlier_ones(connect, calls, digests):
+    assert r.create(calls, expected_source_slots=["a"]) == "OK"
+    for seed in 1, 2:
+        holding = connect().publish("m", str(seed), state(seed))
+        offering = mx.offer(holding, "v", slot="a", digests=digests)
+        assert sha256_of(mx.pull(connect(), "v").tensors) == sha256_of(state(seed))
+        offering._held.close()  # As a crash would, with no farewell.
+
+
+def test_a_version_that_our_own_ranks_fill_is_read_as_ours(connect):
+    halves = [{"w": sharding.part(torch.arange(8.0), (0, 2, rank))} for rank in range(2)]
+    holdings = [
+        connect().publish("m", "v", own, rank=rank, world_size=2, run="a")
+        for rank, own in enumerate(halves)
+    ]
+    for holding in holdings:
+        mx.offer(holding, "v", create=True)
+    pulled = mx.pull(connect(), "v")
+    assert pulled.tensors["w"].equal(torch.arange(8.0)) and pulled.report.checked
+    holdings[0].wait_for_readers(1)
+
+
+def test_ctrl_c_ends_the_wait_for_a_dead_slot(connect, calls):
+    assert r.create(calls, expected_source_slots=["a"]) == r.register(calls, "t") == "OK"
+    assert r.fill(calls, "a", manifest_endpoint="127.0.0.1:9") == "OK"
+
+    def dialling():
+        return any(thread.name.startswith("weightwire-dial_") for thread in threading.enumerate())
+
+    def interrupt():
+        eventually(lambda: calls.Survey().versions[0].leases and dialling())
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt)
+        mx.pull(connect(), "v", timeout=3600)
+    eventually(lambda: not dialling())
+    assert not calls.Survey().versions[0].leases
+
+
 def test_of_two_slots_with_one_box_the_first_is_read(connect, calls):
     assert r.create(calls, expected_source_slots=["z", "a"]) == "OK"
     for slot, seed in ("a", 2), ("z", 1):
@@ -229,7 +273,7 @@ def test_a_pull_waits_for_its_source(connect):
     with ThreadPoolExecutor(2) as pool:
         pulls = [pool.submit(mx.pull, connect(), source) for source in ("v", IDENTITY)]
         holding = connect().publish("m", "own", state(1))
-        mx.offer(holding, "v", create=True), mx.offer(holding, IDENTITY)
+        mx.offer(holding, "v", create=True), as_replica(holding, IDENTITY)
         assert [sha256_of(pull.result().tensors) for pull in pulls] == 2 * [sha256_of(state(1))]
 
 
@@ -238,7 +282,7 @@ def test_a_replica_must_have_the_rank_and_suit_the_device(connect, device, monke
     quantized = mx.Identity("m", dtype="float16", quantization="fp8")
     holding = connect().publish("m", "own", mx.tensors(Net(1).to(device)))
     monkeypatch.setattr("weightwire.modelexpress.offering.replica.accelerator_of", lambda _: "xpu")
-    mx.offer(holding, IDENTITY, rank=1), mx.offer(holding, quantized)
+    as_replica(holding, IDENTITY, rank=1), as_replica(holding, quantized)
     with pytest.raises(ww.NotFound, match="rank 0"):
         mx.pull(connect(), IDENTITY, timeout=0)
     mx.pull(connect(), IDENTITY, net := Net(2).to(device), rank=1)
@@ -249,7 +293,7 @@ def test_a_replica_must_have_the_rank_and_suit_the_device(connect, device, monke
 
 def test_a_long_read_of_a_replica_takes_lease_after_lease(connect, monkeypatch):
     monkeypatch.setattr(leases, "READ_LEASE_SECONDS", 0.3)
-    offering, seen = mx.offer(connect().publish("m", "own", state(1)), IDENTITY), set()
+    offering, seen = as_replica(connect().publish("m", "own", state(1)), IDENTITY), set()
 
     def outlast_some():
         eventually(lambda: seen.update(offering._leases.copy()) or len(seen) > 4)
@@ -262,7 +306,7 @@ def test_a_long_read_of_a_replica_takes_lease_after_lease(connect, monkeypatch):
 @pytest.mark.parametrize("central", [False, True])
 def test_a_replica_that_stopped_waiting_for_us_fails_the_pull(connect, central):
     """Its memory can still be read, as a stock one's can while it takes new weights."""
-    offering = mx.offer(connect().publish("m", "own", state(1)), IDENTITY, central=central)
+    offering = as_replica(connect().publish("m", "own", state(1)), IDENTITY, central=central)
     with (
         after_first_piece(lambda: (offering.withdraw(), offering._leases.clear())),
         pytest.raises(ww.TransferFailed, match="may have changed meanwhile"),
@@ -271,10 +315,19 @@ def test_a_replica_that_stopped_waiting_for_us_fails_the_pull(connect, central):
     assert not client._node._offers
 
 
+def test_a_replica_that_came_back_in_mid_pull_fails_it(connect):
+    offering = as_replica(connect().publish("m", "own", state(1)), IDENTITY, central=True)
+    with (
+        after_first_piece(lambda: offering._announce(20)),
+        pytest.raises(ww.TransferFailed, match="may have changed meanwhile"),
+    ):
+        mx.pull(connect(buffer_bytes="1MiB"), IDENTITY)
+
+
 def test_a_process_does_not_pull_from_the_memory_that_it_fills(connect):
     client, net = connect(), Net(1)
     holding = client.publish("m", "own", tensors := mx.tensors(net))
-    mx.offer(holding, IDENTITY), mx.offer(holding, "v", create=True)
+    as_replica(holding, IDENTITY), mx.offer(holding, "v", create=True)
     with pytest.raises(ww.NotFound, match="No other"):
         mx.pull(client, IDENTITY, net, timeout=0)
     with pytest.raises(ww.Unavailable, match="would overwrite"):
@@ -291,6 +344,7 @@ def test_bad_arguments(connect):
         "`rank` must be": lambda: mx.pull(client, IDENTITY, rank=-1),
         "service 'a b' is invalid": lambda: mx.pull(client, IDENTITY, service="a b"),
         "as plain tensors": lambda: mx.pull(client, IDENTITY, {"w": sharding.part(torch.ones(2))}),
+        "whole storage": lambda: mx.pull(client, IDENTITY, {"w": torch.ones(4, 8)[:, :4]}),
         "meta device": lambda: mx.pull(client, IDENTITY, Net(1).to("meta")),
         "model_name": lambda: mx.Identity(""),
         "backend_framework": lambda: mx.Identity("m", backend_framework="tgi"),
@@ -301,3 +355,4 @@ def test_bad_arguments(connect):
             call()
     heron = mx.Identity("ACME/heron-8b", "0.7.0", "vLLM", 2, 1, 1, torch.bfloat16)
     assert heron.source_id == "ae49e314d567f52e"
+    assert mx.Identity("m", dtype=None, quantization=None).source_id == mx.Identity("m").source_id

@@ -12,6 +12,7 @@ from weightwire.addresses import parse_address
 from weightwire.aliases import peer_defaults
 from weightwire.client import Client
 from weightwire.errors import InvalidInput
+from weightwire.layout.manifest import Manifest
 from weightwire.modelexpress.offering.base import Offering, Ports
 from weightwire.modelexpress.offering.memory import device_id_of
 from weightwire.modelexpress.offering.replica import ReplicaOffering
@@ -19,11 +20,13 @@ from weightwire.modelexpress.offering.trainer import TrainerOffering, slot_of
 from weightwire.modelexpress.protocol.identity import source_id
 from weightwire.modelexpress.protocol.p2p_pb2 import SourceIdentity
 from weightwire.modelexpress.reading.pulls import pull_replica, pull_version
+from weightwire.modelexpress.reading.replica import MODEL_PREFIX
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import MAX_RANKS, check_count, check_text
 from weightwire.transfer.given import require_torch
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.job import Options
+from weightwire.transfer.offer import Offer
 from weightwire.transfer.results import operation
 
 if TYPE_CHECKING:
@@ -97,6 +100,7 @@ def offer(
     holding: Holding,
     target: str | Identity,
     *,
+    model: object = None,
     rank: int | None = None,
     central: bool | None = None,
     serverless: bool | None = None,
@@ -117,7 +121,7 @@ def offer(
     node, served = holding._serving()
     defaults, device = peer_defaults(), device_id_of(served.memory)
     if not isinstance(target, Identity):
-        _only_for("an Identity", rank=rank, central=central, serverless=serverless)
+        _only_for("an Identity", model=model, rank=rank, central=central, serverless=serverless)
         number, size = (served.rank.number, served.rank.world_size) if served.rank else (0, 1)
         if create and slot is not None and size > 1:
             raise InvalidInput("`create=True` names every rank's slot: leave out `slot`")
@@ -126,9 +130,8 @@ def offer(
         # Two versions are often offered at once, and only the gRPC port can serve both.
         ports = Ports(_port(port, defaults.port, device), _port(metadata_port, None, device))
         uid = _uid(target)
-        return TrainerOffering(node, served, uid, own, slots if create else [], digests).start(
-            ports
-        )
+        filling = TrainerOffering(node, served, uid, own, slots if create else [], digests)
+        return filling.start(ports)
     _only_for("a version's uid", slot=slot, create=create or None, digests=digests or None)
     serverless = defaults.service is not None if serverless is None else serverless
     central = defaults.central and not serverless if central is None else central
@@ -138,27 +141,41 @@ def offer(
         _port(port, defaults.port or (_SERVICE_PORT if serverless else None), device),
         _port(metadata_port, defaults.metadata_port, device),
     )
-    identity = _message_of(target)
+    identity, expected = _message_of(target), _expected_of(served, model)
     return ReplicaOffering(
-        node, served, identity, _rank(rank), central=central, listed=not serverless
+        node, served, identity, _rank(rank), expected, central=central, listed=not serverless
     ).start(ports)
 
 
 def tensors(model: object) -> "dict[str, torch.Tensor]":
     """A model under the names that stock replicas use, to publish and then offer."""
     require_torch()
-    from weightwire.modelexpress.reading.naming import stock_named
+    from weightwire.modelexpress.protocol.naming import stock_named
 
     return stock_named(model)
+
+
+def _expected_of(served: Offer, model: object) -> Manifest:
+    if model is not None:
+        require_torch()
+        from weightwire.modelexpress.protocol.naming import listed_by_replica
+
+        return listed_by_replica(model)
+    if served.catalog is None or not served.record.name.model.startswith(MODEL_PREFIX):
+        raise InvalidInput(
+            "Stock readers do not notice a tensor that they are not given: pass the `model` that "
+            "they have, and publish `modelexpress.tensors(model)`"
+        )
+    return served.catalog
 
 
 def _message_of(identity: Identity) -> SourceIdentity:
     values = {each.name: getattr(identity, each.name) for each in fields(identity)}
     check_text("model_name", identity.model_name)
-    if (framework := str(identity.backend_framework).lower()) not in _FRAMEWORKS:
+    if (framework := str(identity.backend_framework or "").lower()) not in _FRAMEWORKS:
         raise InvalidInput(f"The backend_framework is one of {_FRAMEWORKS}, not {framework[:80]!r}")
     values["backend_framework"] = _FRAMEWORKS.index(framework)
-    values["dtype"] = str(identity.dtype).removeprefix("torch.")
+    values["dtype"] = str(identity.dtype or "").removeprefix("torch.")
     message = SourceIdentity()
     for name, value in values.items():
         try:

@@ -14,7 +14,9 @@ from weightwire.transport.channel import LinkError
 
 
 class Outsider(Source, Protocol):
-    extra_bytes: int  # What it has read besides the bytes that were asked for.
+    @property
+    def extra_bytes(self) -> int:
+        """What it has read besides the bytes that were asked for."""
 
 
 class Part(NamedTuple):

@@ -87,28 +87,22 @@ class ForeignAgent:
     ) -> Iterator[tuple[Agent, Peer]]:
         agent = self._transport.foreign_reader(memory)
         self._told.backend = agent.wiring.backend  # Loading its metadata fails if that is not so.
-        try:
-            with (
-                self._transport.in_flight,
-                agent.covering(memory, buffer),
-                agent.peers.meeting(agent, self._told, self) as peer,
-                nixl_errors("read", lasting=False),
-            ):
-                yield agent, peer
-        except LinkError as error:
-            if not agent.wiring.loopback_only or error.lasting:
-                raise
-            raise LinkError(
-                f"{error} (other hosts need the `token` or `insecure` setting)"
-            ) from None
+        with (
+            self._transport.in_flight,
+            agent.covering(memory, buffer),
+            agent.peers.meeting(agent, self._told, self) as peer,
+            nixl_errors("read", lasting=False),
+        ):
+            yield agent, peer
 
     def _find_memory(self, agent: Agent) -> bool:
         """Returns whether it is the host's. Only the metadata says, for hosts have device 0 too."""
-        nixl, runs = bindings(), descriptors(self._runs, self._devices)
-        for device in (0, HOST) if self._is_on_host is None else ():
-            wanted = nixl.nixlXferDList(segment_of(device), runs)
-            if agent.nixl.checkRemoteMD(self._told.name, wanted) == nixl.NIXL_SUCCESS:
-                self._is_on_host = device == HOST
+        for device in (0, HOST):
+            if self._is_on_host is None:
+                nixl, runs = bindings(), descriptors(self._runs, self._devices)
+                wanted = nixl.nixlXferDList(segment_of(device), runs)
+                if agent.nixl.checkRemoteMD(self._told.name, wanted) == nixl.NIXL_SUCCESS:
+                    self._is_on_host = device == HOST
         if self._is_on_host is None:
             raise LinkError("it lists memory that its NIXL agent has not registered", lasting=True)
         return self._is_on_host

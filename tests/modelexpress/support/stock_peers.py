@@ -48,7 +48,8 @@ def schema_of(module):
     file = module.DESCRIPTOR
     return {
         **{
-            n: {f.number: field(f) for f in m.fields} for n, m in file.message_types_by_name.items()
+            n: {f.number: field(f) for f in m.fields if f.name != "publication"}
+            for n, m in file.message_types_by_name.items()
         },
         **{n: {v.number: v.name for v in e.values} for n, e in file.enum_types_by_name.items()},
         **{n: {c.name: call(c) for c in s.methods} for n, s in file.services_by_name.items()},
@@ -108,6 +109,14 @@ class Stock:
         except TimeoutError:
             return False
         return True
+
+    def refit(self, name, seed):
+        model, context = self.replicas[name]
+        load_strategy.drain_tensor_readers(context, timeout=20)
+        load_strategy.unpublish_metadata(context)
+        model.load_state_dict((new := weights.Net(seed)).state_dict())
+        model.scale.copy_(new.scale)
+        load_strategy.publish_metadata(context)
 
     def stop(self, name):
         _, context = self.replicas.pop(name)

@@ -9,6 +9,7 @@ import numpy as np
 
 from weightwire.addresses import Address
 from weightwire.errors import InvalidInput, first_few
+from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory
 from weightwire.modelexpress.offering import front
 from weightwire.modelexpress.offering.base import Offering, Ports
@@ -16,7 +17,7 @@ from weightwire.modelexpress.offering.memory import accelerator_of
 from weightwire.modelexpress.protocol import p2p_pb2 as pb
 from weightwire.modelexpress.protocol import services
 from weightwire.modelexpress.protocol.identity import source_id
-from weightwire.modelexpress.protocol.tables import STORAGE_SUFFIX, dtype_text
+from weightwire.modelexpress.protocol.tables import dtype_text
 from weightwire.protocol.routes import Status
 from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
@@ -34,6 +35,7 @@ class ReplicaOffering(Offering):
         offer: Offer,
         identity: pb.SourceIdentity,
         rank: int,
+        expected: Manifest,
         *,
         central: bool,
         listed: bool,
@@ -42,6 +44,7 @@ class ReplicaOffering(Offering):
         super().__init__(node, offer)
         self.source_id = source_id(identity)
         self._identity, self._rank, self._central = identity, rank, central
+        self._expected = expected
         self._link = node.link_to(services.P2P) if listed else None
         self._lease_seconds = 2 * max(120, node.settings.timeout) + 30  # As stock readers expect.
         self._leases: dict[str, float] = {}
@@ -82,7 +85,7 @@ class ReplicaOffering(Offering):
 
     def _open(self, ports: Ports) -> None:
         memory, place = self._offer.memory, self._node.listing("").place
-        accelerator, tensors = accelerator_of(memory), _descriptors(memory)
+        accelerator, tensors = accelerator_of(memory), _descriptors(memory, self._expected)
         regions = memory.placement.regions
         runs = np.column_stack((regions.address, regions.end - regions.address))
         agent = self._expose(None if self._central else ports.metadata, runs)
@@ -140,26 +143,28 @@ class ReplicaOffering(Offering):
         )
 
 
-def _descriptors(memory: Memory) -> list[pb.TensorDescriptor]:
+def _descriptors(memory: Memory, expected: Manifest) -> list[pb.TensorDescriptor]:
+    """A stock reader only warns of a name that it is not given, so the list must be its own."""
     held, regions = memory.manifest, memory.placement.regions
-    if len(held.row_of) < len(held):
-        raise InvalidInput("A replica has one tensor for each name, and this holding has several")
-    tensors, gapped = [], []
-    for row in np.flatnonzero(held.own_bytes).tolist():
-        name, dtype, address = held.names[row], dtype_text(held, row), int(regions.address[row])
-        size = int(regions.end[row]) - address
-        if not regions.contiguous[row]:
-            storage = memory.owners[regions.owner[row]]
-            if (storage.data_ptr(), storage.nbytes()) != (address, size):
-                gapped.append(repr(name))
-            name, dtype = name + STORAGE_SUFFIX, "torch.uint8"
-        device = max(int(regions.device[row]), 0)
+    tensors, lacked = [], []
+    for wanted in np.flatnonzero(expected.own_bytes).tolist():
+        row = held.row_of.get(name := expected.names[wanted])
+        kind = expected.dtype[wanted], expected.own_bytes[wanted]
+        if (
+            row is None
+            or not regions.contiguous[row]
+            or (held.dtype[row], regions.nbytes[row]) != kind
+        ):
+            lacked.append(repr(name))
+            continue
+        address, size = int(regions.address[row]), int(regions.nbytes[row])
+        device, dtype = max(int(regions.device[row]), 0), dtype_text(held, row)
         tensors.append(
             pb.TensorDescriptor(name=name, addr=address, size=size, device_id=device, dtype=dtype)
         )
-    if gapped:
+    if lacked:
         raise InvalidInput(
-            f"Stock readers take the whole storage of a strided tensor like {first_few(gapped)}: "
-            "publish `modelexpress.tensors(model)`, which holds that"
+            f"Stock readers would go without {first_few(lacked)}, which this holding lacks or has "
+            "in another form: publish `modelexpress.tensors(model)`"
         )
     return tensors

@@ -6,8 +6,10 @@ Its readers' leases are with the coordinator, which tells of them only by keepin
 import hashlib
 import logging
 import math
+import random
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import grpc
 import numpy as np
@@ -19,14 +21,18 @@ from weightwire.modelexpress.offering.base import Offering, Ports
 from weightwire.modelexpress.offering.memory import accelerator_of, shard_digests
 from weightwire.modelexpress.protocol import refit_pb2 as pb
 from weightwire.modelexpress.protocol import services
+from weightwire.modelexpress.protocol.peers import StockPeer
 from weightwire.modelexpress.protocol.tables import Table, write_shard_table
 from weightwire.protocol.routes import Status
 from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
+from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.05
+_FIRST_POLL_SECONDS = 0.02
+_POLLS_PER_SECOND = 100  # Of all a version's ranks together, or leases would queue behind them.
+_PROBE_SECONDS = 1.0
 
 
 def slot_of(rank: int) -> str:
@@ -42,7 +48,8 @@ class TrainerOffering(Offering):
         self.uid, self.slot, self._slots, self._digests = uid, slot, slots, digests
         self._link, self._model = node.link_to(services.REFIT), offer.record.name.model
         self._created_at: int | None = None  # Of the version whose slot it has filled.
-        self._is_deleted = self._has_left = False
+        self._is_deleted = self._has_left = self._is_probing = self._knows_every_lease = False
+        self._longest_pause = 0.0
 
     @property
     def readers(self) -> int:
@@ -50,14 +57,18 @@ class TrainerOffering(Offering):
         return int(self._is_deleted and not self._try_to_leave())
 
     def wait_for_readers(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while self.readers and time.monotonic() < deadline and not self._ended.is_set():
-            time.sleep(_POLL_SECONDS)
+        deadline, pause = time.monotonic() + timeout, _FIRST_POLL_SECONDS
+        while self.readers and (left := deadline - time.monotonic()) > 0:
+            if self._ended.wait(min(pause * random.uniform(0.5, 1), left)):
+                return
+            pause = min(1.5 * pause, self._longest_pause)
 
     def manifest(self) -> pb.GetWeightVersionShardManifestResponse:
         # Whoever has a lease on a deleted version is waited for, and may yet come for this.
         if self._has_left or self._is_spoiled():
             raise Status(grpc.StatusCode.NOT_FOUND, "This worker no longer fills that slot")
+        if self._is_probing:  # Or two that leave together would each count on the other.
+            raise Status(grpc.StatusCode.UNAVAILABLE, "This worker is about to leave")
         return self._manifest
 
     def _open(self, ports: Ports) -> None:
@@ -71,7 +82,7 @@ class TrainerOffering(Offering):
                 "`copy=True`"
             )
         agent = self._expose(ports.metadata, np.column_stack((regions.address, regions.nbytes)))
-        digests = shard_digests(memory, self._node.pool) if self._digests else [""] * len(held)
+        digests = shard_digests(self._offer, self._node.pool) if self._digests else [""] * len(held)
         table = Table(held, regions.address, np.maximum(regions.device, 0), digests)
         text = write_shard_table(agent, table)
         self._manifest = pb.GetWeightVersionShardManifestResponse(
@@ -92,15 +103,22 @@ class TrainerOffering(Offering):
     def _announce(self, patience: float | None) -> None:
         self._register(patience)
         if self._slots:
+            # Another run must not complete, or stand in for, what this one began.
+            origin = self._offer.rank.run if self._offer.rank else self._offer.content
             creation = pb.CreateWeightVersionRequest(
                 model_name=self._model,
                 uid=self.uid,
-                idempotency_key=self.uid,
+                idempotency_key=hashlib.sha256(f"{self.uid}\0{origin}".encode()).hexdigest(),
                 payload_format=pb.WEIGHT_PAYLOAD_FORMAT_FULL_TENSOR,
                 expected_source_slots=self._slots,
                 state=pb.WEIGHT_VERSION_STATE_STAGING,
             )
-            self._link.call("CreateWeightVersion", creation, patience)
+            try:
+                self._link.call("CreateWeightVersion", creation, patience)
+            except Conflict:
+                raise Conflict(
+                    f"Another run has made a version {self.uid!r}: offer under a new uid"
+                ) from None
         try:
             version = self._version(patience)
         except NotFound as error:
@@ -113,7 +131,9 @@ class TrainerOffering(Offering):
             )
         request = pb.CreateWeightVersionShardRequest(shard=self._shard)
         filled = self._link.call("CreateWeightVersionShard", request, patience)
+        self._knows_every_lease = self._created_at is None  # Else a lost store had some.
         self._created_at = filled.version.created_at_unix_ms
+        self._longest_pause = max(len(version.expected_source_slots) / _POLLS_PER_SECOND, 0.1)
 
     def _beat(self) -> None:
         self._register(None)
@@ -133,6 +153,7 @@ class TrainerOffering(Offering):
             self._is_deleted = self._created_at is not None and self._delete_version()
         finally:
             self._has_left = not self._is_deleted
+            self._is_probing = False
 
     def _delete_version(self) -> bool:
         """Unless it can be read without us. That stops new leases, so that we can wait for all."""
@@ -141,11 +162,27 @@ class TrainerOffering(Offering):
         if version.state != pb.WEIGHT_VERSION_STATE_RELEASING:
             listing = pb.ListWeightVersionShardsRequest(version_id=self.uid)
             shards = self._link.call("ListWeightVersionShards", listing, None).shards
-            if any(s.source_slot_id == self.slot and s != self._shard for s in shards):
+            if self._has_stand_in(shards):
                 return False
             deletion = pb.DeleteWeightVersionRequest(uid=self.uid)
             self._link.call("DeleteWeightVersion", deletion, None)
         return True
+
+    def _has_stand_in(self, shards: Sequence[pb.WeightVersionShard]) -> bool:
+        """The shards of workers that have left or died stay listed, so each is asked."""
+        request = pb.GetWeightVersionShardManifestRequest(
+            version_id=self.uid, source_slot_id=self.slot
+        )
+        others = [s for s in shards if s.source_slot_id == self.slot and s != self._shard]
+        self._is_probing = bool(others)
+        for shard in others:
+            with (
+                suppress(LinkError),
+                StockPeer(shard.manifest_endpoint, services.REFIT_WORKER, _PROBE_SECONDS) as peer,
+            ):
+                peer.call("GetWeightVersionShardManifest", request)
+                return True
+        return False
 
     def _try_to_leave(self) -> bool:
         if self._has_left or not self._withdrawn.is_set():
@@ -155,7 +192,7 @@ class TrainerOffering(Offering):
         )
         try:
             self._link.call("DeleteWeightVersionShard", request, None)
-            self._has_left = self._is_drained = True
+            self._has_left, self._is_drained = True, self._knows_every_lease
         except NotFound:
             self._has_left = True
         except WeightwireError as error:

@@ -14,7 +14,7 @@ import grpc
 from weightwire.errors import Conflict, NotFound, WeightwireError
 from weightwire.modelexpress.protocol import p2p_pb2 as p2p
 from weightwire.modelexpress.protocol import refit_pb2 as refit
-from weightwire.modelexpress.reading.peers import Declined, StockPeer
+from weightwire.modelexpress.protocol.peers import Declined, StockPeer
 from weightwire.protocol.link import Link
 from weightwire.settings import Settings
 from weightwire.transport.channel import LinkError

@@ -1,5 +1,6 @@
 """The two pulls. Each pins its outside source, and leaves the rest to the ordinary one."""
 
+import logging
 import random
 import time
 from dataclasses import replace
@@ -16,7 +17,8 @@ from weightwire.memory.base import Memory
 from weightwire.modelexpress.protocol.identity import source_id
 from weightwire.modelexpress.protocol.p2p_pb2 import SourceIdentity
 from weightwire.modelexpress.reading.replica import Candidate, Met, Replica, candidates, meeting
-from weightwire.modelexpress.reading.trainer import trainer_version
+from weightwire.modelexpress.reading.trainer import await_ready, is_our_own, leased
+from weightwire.protocol.names import checked_name, show
 from weightwire.telemetry import Operation, printable
 from weightwire.transfer import claims
 from weightwire.transfer.given import inspect
@@ -27,14 +29,21 @@ from weightwire.transfer.outside import Outside
 from weightwire.transfer.pull import pull
 from weightwire.transport.channel import LinkError
 
+log = logging.getLogger(__name__)
+
 _MAX_DOUBLINGS = 4
 _PLAIN_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def pull_version(node: Node, uid: str, into: object, options: Options, clock: Operation) -> Holding:
     memory = None if into is None else inspect(into, writable=True).memory
-    with trainer_version(node, uid, options.timeout, _serving(memory)) as version:
-        return _pull(node, version, into, options, clock)
+    began, version = time.monotonic(), await_ready(node, uid, options.timeout)
+    if is_our_own(node, version):
+        clock.facts |= {"model": version.model_name, "version": uid}
+        return pull(node, checked_name(version.model_name, uid), None, into, options, clock)
+    left = options.timeout - (time.monotonic() - began)
+    with leased(node, version, left, _serving(memory)) as outside:
+        return _pull(node, outside, into, options, clock)
 
 
 def pull_replica(
@@ -79,9 +88,10 @@ class _Attempts:
         self._options, self._clock = options, clock
         self._named, self._kinds, memory = None, set[str](), None
         if into is not None:
-            from weightwire.modelexpress.reading.naming import stock_named
+            from weightwire.modelexpress.protocol.naming import refuse_gaps, stock_named
 
             self._named = stock_named(into)
+            refuse_gaps(into)
             self._kinds = {tensor.device.type for tensor in self._named.values()}
             memory = inspect(self._named, writable=True).memory
         self.ruled_out = _serving(memory)
@@ -130,7 +140,7 @@ class _Attempts:
     def _read(self, met: Met) -> Holding:
         identity, into = self._identity, None
         if self._named is not None:
-            from weightwire.modelexpress.reading.naming import match
+            from weightwire.modelexpress.protocol.naming import match
 
             # Kernels repack quantized weights, each accelerator in its own way.
             is_portable = not identity.quantization and identity.dtype.lower() in _PLAIN_DTYPES
@@ -150,7 +160,10 @@ def _pull(
 ) -> Holding:
     name = outside.record.name
     clock.facts |= {"model": name.model, "version": name.version}
-    return pull(node, name, outside, into, options, clock)
+    holding = pull(node, name, outside, into, options, clock)
+    if holding._offer is not None and holding._offer.lost_name:
+        log.warning("Not serving %s, for other bytes are held under that name.", show(name))
+    return holding
 
 
 def _serving(memory: Memory | None) -> set[str]:

@@ -1,10 +1,13 @@
 """One stock inference source, found through the server or behind a Kubernetes Service.
 
-An identity is a name, and two workers of one identity may hold different bytes. So a pull reads
-from one worker only, and shares a record only with those who read from that same worker.
+An identity is a name. Two workers of one identity may hold different bytes, and a worker may take
+new ones and publish itself again with nothing else changed. So a pull reads one *publication* of
+one worker, and shares a record only with those who read that same one. With no server, nothing
+tells publications apart, and nothing is shared.
 """
 
 import logging
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,9 +20,9 @@ from weightwire.fabric.topology import distance
 from weightwire.modelexpress.protocol import p2p_pb2 as pb
 from weightwire.modelexpress.protocol import services
 from weightwire.modelexpress.protocol.identity import source_id
+from weightwire.modelexpress.protocol.peers import Declined, StockPeer
 from weightwire.modelexpress.protocol.tables import Agent, Table, table_of_descriptors
 from weightwire.modelexpress.reading.leases import ReadLease
-from weightwire.modelexpress.reading.peers import Declined, StockPeer
 from weightwire.modelexpress.reading.records import fingerprint, outside_record
 from weightwire.modelexpress.reading.source import StockSource
 from weightwire.protocol.names import checked_name
@@ -44,6 +47,7 @@ class Candidate(NamedTuple):
 
 class Met(NamedTuple):
     worker_id: str
+    publication: str
     address: str
     accelerator: str
     agent: Agent
@@ -71,24 +75,19 @@ def meeting(
 ) -> Iterator[Met]:
     """Keeps it leased, where it gives leases. Raises `LinkError`."""
     source, endpoint = source_id(identity), candidate.service
+    request = pb.GetMetadataRequest(mx_source_id=source, worker_id=candidate.worker_id)
+    listed = pb.GetMetadataResponse() if endpoint else _listed(node, request, patience)
+    said: pb.GetTensorManifestResponse | pb.WorkerMetadata
     with ExitStack() as held:
-        if not endpoint:
-            request = pb.GetMetadataRequest(mx_source_id=source, worker_id=candidate.worker_id)
-            reply = node.link_to(services.P2P).call("GetMetadata", request, patience)
-            if reply.worker.status != pb.SOURCE_STATUS_READY:
-                raise LinkError("it is no longer ready")
-            endpoint = reply.worker.worker_grpc_endpoint
-        if endpoint:
+        if endpoint := endpoint or listed.worker.worker_grpc_endpoint:
             peer = StockPeer(endpoint, services.WORKER, node.settings.dial_timeout)
             said, vouch, confirm = _ask(held, held.enter_context(peer), source, candidate.worker_id)
-            metadata = b""
+            if listed.found and _listed(node, request, patience).publication != listed.publication:
+                raise LinkError("it has just published itself again")
         else:
-            said, vouch, confirm = (
-                reply.worker,
-                _nothing,
-                partial(_still_ready, node, request, reply),
-            )
-            metadata = said.nixl_metadata
+            said, vouch = listed.worker, _nothing
+            confirm = partial(_still_ready, node, request, listed)
+        metadata = b"" if endpoint else listed.worker.nixl_metadata
         if said.worker_rank != rank:
             raise LinkError(f"it is rank {said.worker_rank}")
         if not metadata and not said.metadata_endpoint:
@@ -98,16 +97,17 @@ def meeting(
         except InvalidInput as error:
             raise LinkError(f"its manifest is refused ({error})", lasting=True) from None
         agent = Agent(said.agent_name or agent_name_in(metadata), said.metadata_endpoint, metadata)
-        worker_id = candidate.worker_id or said.worker_id or agent.name
-        yield Met(worker_id, endpoint, said.accelerator, agent, table, vouch, confirm)
+        worker_id = candidate.worker_id or agent.name
+        publication = listed.publication or uuid.uuid4().hex
+        yield Met(worker_id, publication, endpoint, said.accelerator, agent, table, vouch, confirm)
 
 
 class Replica(Outside):
     def __init__(self, node: Node, identity: pb.SourceIdentity, met: Met) -> None:
         self._node, self._met, self.catalog = node, met, met.table.manifest
-        which = fingerprint(met.worker_id, met.agent.name, self.catalog.digest)[:16]
+        which = fingerprint(met.publication, self.catalog.digest)[:16]
         name = checked_name(MODEL_PREFIX + identity.model_name, f"{source_id(identity)}-{which}")
-        self.record = outside_record(name, self.catalog, False, met.table.address.tobytes())
+        self.record = outside_record(name, self.catalog, False, met.publication)
         self.parts = [Part(self.catalog, 2 * [(met.worker_id, self._open)])]
 
     def confirm(self) -> None:
@@ -122,6 +122,15 @@ class Replica(Outside):
             agent = agent._replace(metadata=metadata)
         who = met.worker_id, met.address or agent.name
         return StockSource(self._node, who, agent, met.table, met.vouch, kind)
+
+
+def _listed(node: Node, request: pb.GetMetadataRequest, patience: float) -> pb.GetMetadataResponse:
+    reply: pb.GetMetadataResponse = node.link_to(services.P2P).call(
+        "GetMetadata", request, patience
+    )
+    if reply.worker.status != pb.SOURCE_STATUS_READY:
+        raise LinkError("it is no longer ready")
+    return reply
 
 
 def _ask(
@@ -152,7 +161,7 @@ def _still_ready(node: Node, request: pb.GetMetadataRequest, was: pb.GetMetadata
     except WeightwireError as error:
         log.debug("No news of %r: %s", request.worker_id, error)
         return
-    is_same = now.worker.nixl_metadata == was.worker.nixl_metadata
+    is_same = now.publication == was.publication
     if now.found and (now.worker.status == pb.SOURCE_STATUS_STALE or not is_same):
         raise LinkError("it has withdrawn")
 

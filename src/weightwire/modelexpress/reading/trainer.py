@@ -1,7 +1,9 @@
 """A stock trainer's version: its lease, and the manifest of each slot."""
 
 import hashlib
+import itertools
 import random
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -13,12 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from weightwire.errors import Conflict, InvalidInput, NotFound, Unavailable, first_few
+from weightwire.fabric.place import network_id
 from weightwire.layout.survey import survey_of
 from weightwire.modelexpress.protocol import refit_pb2 as pb
 from weightwire.modelexpress.protocol import services
+from weightwire.modelexpress.protocol.peers import StockPeer
 from weightwire.modelexpress.protocol.tables import Agent, Table, parse_shard_table
 from weightwire.modelexpress.reading.leases import VersionLease
-from weightwire.modelexpress.reading.peers import StockPeer
 from weightwire.modelexpress.reading.records import outside_record
 from weightwire.modelexpress.reading.source import StockSource
 from weightwire.protocol.link import Link
@@ -39,13 +42,25 @@ class _Filling(NamedTuple):
     table: Table
 
 
+def is_our_own(node: Node, version: pb.WeightVersion) -> bool:
+    """Whether its slots are just the ranks of our version of that name, which is better to read."""
+    name = checked_name(version.model_name, version.uid)
+    listed = node.directory.find(name, network_id(), "", 0, node.settings.timeout).version
+    publishers = {h.id: h for h in listed.holders if h.whole or h.HasField("rank")}
+    slots = len(version.expected_source_slots)
+    if not publishers or slots != max(len(listed.record.shares), 1):
+        return False
+    shards = _shards(node.link_to(services.REFIT), version.uid, node.settings.timeout)
+    filled = {s.source_slot_id: publishers.get(s.worker_id) for s in shards}
+    return len({holder.rank.number for holder in filled.values() if holder}) == slots
+
+
 @contextmanager
-def trainer_version(
-    node: Node, uid: str, timeout: float, excluded: Collection[str]
+def leased(
+    node: Node, version: pb.WeightVersion, timeout: float, excluded: Collection[str]
 ) -> Iterator[Outside]:
-    """Waits for it, and keeps it leased. The `excluded` workers serve the destination itself."""
-    link, deadline = node.link_to(services.REFIT), time.monotonic() + timeout
-    version = _await_ready(link, uid, timeout)
+    """The `excluded` workers serve the destination itself."""
+    link, uid, deadline = node.link_to(services.REFIT), version.uid, time.monotonic() + timeout
     try:
         lease = VersionLease(link, node.settings, version, timeout)
     except Conflict as error:
@@ -55,11 +70,13 @@ def trainer_version(
         for shard in _shards(link, uid, timeout):
             if shard.worker_id not in excluded:
                 slots[shard.source_slot_id].append(shard)
-        with ThreadPoolExecutor(_MAX_DIALS, "weightwire-dial") as pool:
-            first_of = partial(_first_answer, node, lease, deadline)
-            answers = list(
-                pool.map(first_of, map(slots.__getitem__, version.expected_source_slots))
-            )
+        pool, over = ThreadPoolExecutor(_MAX_DIALS, "weightwire-dial"), threading.Event()
+        try:
+            first_of = partial(_first_answer, node, lease, deadline, over)
+            answers = list(pool.map(first_of, [slots[s] for s in version.expected_source_slots]))
+        finally:  # After Ctrl-C too, which must not wait for a dead slot.
+            over.set()
+            pool.shutdown(wait=False, cancel_futures=True)
         silent = [
             f"slot {slot!r}: {answer}"
             for slot, answer in zip(version.expected_source_slots, answers, strict=True)
@@ -93,11 +110,17 @@ class _Version(Outside):
         if not any(len(table.manifest) for table in tables):
             raise InvalidInput(f"Version {version.uid!r} lists no tensors: check its trainer")
         self.catalog = survey_of(tuple(enumerate(table.manifest for table in tables)))
+        # A restarted trainer fills the same version again. Only digests can show that it agrees.
+        origins = [
+            table.digests if table.is_digested else (f.shard.worker_id, f.shard.manifest_digest)
+            for f, table in zip(fillings, tables, strict=True)
+        ]
         self.record = outside_record(
             checked_name(version.model_name, version.uid),
             self.catalog,
             all(table.is_digested for table in tables),
             version.created_at_unix_ms,
+            origins,
         )
         self.parts = []
         for first, rows, table in zip(fillings, kept, tables, strict=True):
@@ -129,8 +152,8 @@ class _Version(Outside):
         return StockSource(self._node, who, agent, table, self._lease.vouch, kind)
 
 
-def _await_ready(link: Link, uid: str, timeout: float) -> pb.WeightVersion:
-    deadline, pause = time.monotonic() + timeout, 0.005
+def await_ready(node: Node, uid: str, timeout: float) -> pb.WeightVersion:
+    link, deadline, pause = node.link_to(services.REFIT), time.monotonic() + timeout, 0.005
     while True:
         request, left = pb.GetWeightVersionRequest(uid=uid), deadline - time.monotonic()
         try:
@@ -166,11 +189,15 @@ def _shards(link: Link, uid: str, patience: float) -> Sequence[pb.WeightVersionS
 
 
 def _first_answer(
-    node: Node, lease: VersionLease, deadline: float, shards: Sequence[pb.WeightVersionShard]
+    node: Node,
+    lease: VersionLease,
+    deadline: float,
+    over: threading.Event,
+    shards: Sequence[pb.WeightVersionShard],
 ) -> _Filling | str:
     """Or why there is none. Workers are asked in the listed order, by all readers alike."""
     errors: dict[str, LinkError] = {}
-    for attempt in range(1 << 30):
+    for attempt in itertools.count():
         for shard in shards:
             try:
                 lease.vouch()
@@ -181,7 +208,8 @@ def _first_answer(
         pause = node.settings.dial_backoff * 2 ** min(attempt, _MAX_DOUBLINGS)
         if not shards or node.closed or (left := deadline - time.monotonic()) <= 0:
             break
-        time.sleep(min(pause * random.uniform(0.75, 1), left))
+        if over.wait(min(pause * random.uniform(0.75, 1), left)):
+            break
     stories = [f"{who}: {error}" for who, error in errors.items()]
     return first_few(stories) or "it is served from memory that the pull would overwrite"
 

@@ -100,7 +100,7 @@ class Sources:
                 missed = listing.body  # It may have been published again just now.
                 continue
             body = pb.PublishMetadataRequest.FromString(entry.value)
-            reply.found = True
+            reply.found, reply.publication = True, listing.body
             reply.identity.CopyFrom(body.identity)
             reply.worker.CopyFrom(body.worker)
             reply.worker.status, reply.worker.updated_at = listing.status, listing.ref.updated_at

@@ -33,6 +33,28 @@ def stock_named(model: object) -> dict[str, Tensor]:
     return dict(map(_as_listed, named.items()))
 
 
+def listed_by_replica(model: object) -> Manifest:
+    """It has each address once, under the first name."""
+    memory = memory_of(stock_named(model))
+    rows = np.flatnonzero(memory.manifest.own_bytes)
+    _, firsts = np.unique(memory.placement.regions.address[rows], return_index=True)
+    return memory.manifest.untied(np.sort(rows[firsts]))
+
+
+def refuse_gaps(into: object) -> None:
+    """A whole storage is written. A module's is its own, but a mapping's may hold anything else."""
+    given = into.items() if isinstance(into, Mapping) else ()
+    if gapped := [
+        repr(name)
+        for name, tensor in given
+        if not tensor.is_contiguous() and tensor.nbytes < tensor.untyped_storage().nbytes()
+    ]:
+        raise InvalidInput(
+            f"A replica sends the whole storage of a strided tensor such as {first_few(gapped)}: "
+            "pass `modelexpress.tensors(...)` of the mapping if all of that may be written"
+        )
+
+
 def match(named: Mapping[str, Tensor], flat: Table) -> tuple[dict[str, Tensor], Table]:
     """The tensors that a replica lists, and its table in their shapes."""
     theirs, memory = flat.manifest, memory_of(named)
