@@ -61,8 +61,8 @@ def test_versions_are_ordered_by_completion_and_not_by_name(connect, model):
 def test_waiting_is_a_watch_and_not_a_poll(connect, model, verb):
     client = connect()
     directory, calls = client._node.directory, []
-    call = directory._call
-    directory._call = lambda method, *rest: calls.append(method) or call(method, *rest)
+    call = directory.call
+    directory.call = lambda method, *rest: calls.append(method) or call(method, *rest)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(getattr(client, verb), model, *([] if verb == "wait" else ["1"]))
         time.sleep(1)
