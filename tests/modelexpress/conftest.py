@@ -1,4 +1,5 @@
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -58,9 +59,11 @@ def stock():
 
 
 @pytest.fixture(scope="session")
-def _resting():
+def _resting(tmp_path_factory):
+    # The client looks at this variable only once, so all have the token that one test asks for.
+    (token := tmp_path_factory.mktemp("stock") / "token").write_text("sesame\n")
     with stock_processes() as start:
-        yield [], start
+        yield [], partial(start, env={"MX_AUTH_TOKEN_PATH": str(token)})
 
 
 @pytest.fixture

@@ -23,11 +23,9 @@ def answers(peer, *call):
 
 
 @MODES
-def test_weights_from_a_peer_survive_the_loss_of_the_store(stock_peers, from_peers, tmp_path):
-    (token := tmp_path / "token").write_text("sesame\n")
-    variables = {"MX_P2P_METADATA": from_peers, "MX_AUTH_TOKEN_PATH": str(token)}
+def test_weights_from_a_peer_survive_the_loss_of_the_store(stock_peers, from_peers):
     with Served(WEIGHTWIRE_TOKEN="sesame") as served:
-        source, reader = stock_peers(served.address, 2, **variables)
+        source, reader = stock_peers(served.address, 2, MX_P2P_METADATA=from_peers)
         worker_id = source.call("serve", "source", 1, **IDENTITY)
         for attempt in "before", "after":
             eventually(lambda: reader.call("ready", **IDENTITY) == [worker_id])
