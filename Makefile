@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in the .venv*, .services and .libfabric folders.
+# Every target sets up what it needs, in the .venv*, .tools, .services and .libfabric folders.
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
 
@@ -59,7 +59,7 @@ test-engines test-engines-quick: $(READY) engines
 
 test-engines: .services/ready
 
-engines:
+engines: .tools/ready
 	@$(MAKE) --no-print-directory --silent --jobs 2 .venv-vllm/ready .venv-sglang/ready
 
 test-gpu: $(READY)
@@ -67,7 +67,7 @@ test-gpu: $(READY)
 	$(RUN) -m pytest -m gpu $(APART)
 	$(RUN) -m pytest -m gpu tests/modelexpress
 
-test-install: .venv/ready .venv-oldest/ready
+test-install: .venv/ready .venv-oldest/ready .tools/ready
 	scripts/check_install.sh
 
 lint: $(READY)
@@ -133,12 +133,19 @@ proto-check: .venv-oldest/ready
 	.venv/bin/python $(PIP_INSTALL) --no-deps --upgrade --target .venv-verl -r requirements-verl.txt
 	@touch $@
 
-.venv-vllm/engine .venv-sglang/engine: .venv-%/engine: scripts/install_engine.sh tests/engines/rigs/%/skip.txt
+.venv-vllm/engine .venv-sglang/engine: .venv-%/engine: .tools/ready scripts/install_engine.sh tests/engines/rigs/%/skip.txt
 	PYTHON=$(PYTHON) scripts/install_engine.sh $* engine
 	@touch $@
 
 .venv-vllm/ready .venv-sglang/ready: .venv-%/ready: .venv-%/engine pyproject.toml tests/engines/rigs/%/pyproject.toml
 	PYTHON=$(PYTHON) scripts/install_engine.sh $* plugins
+	@touch $@
+
+# pip chooses torch, because uv does not read the settings that lead pip to a CPU build.
+.tools/ready:
+	$(PYTHON) $(PIP_INSTALL) --no-compile --root-user-action=ignore --upgrade --target .tools uv==0.13.15
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --no-deps --dest .tools torch==2.13.0
+	echo "torch @ file://$$(echo "$$PWD"/.tools/torch-2.13.0*.whl)" >.tools/torch.txt
 	@touch $@
 
 .services/ready: scripts/install_services.sh
@@ -160,8 +167,8 @@ proto-check: .venv-oldest/ready
 	@touch $@
 
 # With weightwire beside it, as on a worker that is half way across.
-.venv-modelexpress/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-modelexpress
-	.venv-modelexpress/bin/python $(PIP_INSTALL) --no-compile \
-	    torch==2.13.0 modelexpress==0.7.0 nixl-cu12==1.5.2 --editable .
+.venv-modelexpress/ready: .tools/ready pyproject.toml
+	$(PYTHON) -m venv --clear --without-pip .venv-modelexpress
+	PYTHON=$(PYTHON) scripts/uv_install.sh .venv-modelexpress \
+	    torch modelexpress==0.7.0 nixl-cu12==1.5.2 --editable .
 	@touch $@

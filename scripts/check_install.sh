@@ -49,5 +49,6 @@ PYTHONPATH=$checkout/src check_services "$checkout/.venv-oldest/bin/python"
 echo "== a wheel, with the demo extra"
 "$checkout/.venv/bin/python" -m pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
 "$checkout/.venv/bin/python" -m venv from-wheel
+"$checkout/scripts/uv_install.sh" from-wheel torch  # pip would unpack it again.
 from-wheel/bin/pip install --quiet --no-compile torch==2.13.0 "$(echo dist/weightwire-*.whl)[demo]"
 from-wheel/bin/weightwire demo | grep "answers with the same"

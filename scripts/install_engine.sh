@@ -5,8 +5,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-torch=2.13.0
-uv=0.13.15
 case "${1:-}" in
 vllm)
     packages=(vllm==0.35.0)
@@ -27,26 +25,12 @@ python=${PYTHON:-python3}
 venv=$PWD/.venv-$1
 rigs=$PWD/tests/engines/rigs
 rig=$rigs/$1
-tools=$venv/tools
 
-pip() { "$python" -m pip --quiet --disable-pip-version-check "$@"; }
-
-# uv takes a fraction of pip's time, and stores once what the two engines share.
-install() {
-    local index
-    index=${PIP_INDEX_URL:-$(pip config get global.index-url 2>/dev/null || true)}
-    "$tools/bin/uv" pip install --quiet --python "$venv/bin/python" \
-        ${index:+--default-index "$index"} "$@"
-}
+install() { scripts/uv_install.sh "$venv" "$@"; }
 
 engine() {
     "$python" -m venv --clear --without-pip "$venv"
-    pip install --no-compile --root-user-action=ignore --target "$tools" "uv==$uv"
-    # pip chooses torch, because uv does not read the settings that lead pip to a CPU build.
-    pip download --no-deps --dest "$tools" "torch==$torch"
-    echo "torch @ file://$(echo "$tools"/torch-*.whl)" >"$tools/overrides.txt"
-    install --overrides "$tools/overrides.txt" --excludes "$rig/skip.txt" "${packages[@]}"
-    rm "$tools"/torch-*.whl
+    install --excludes "$rig/skip.txt" "${packages[@]}"
 
     site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     printf '%s\n' "$rigs/common" "$rig" >"$site/rig.pth"
@@ -54,7 +38,7 @@ engine() {
 
     # Importing compiles only what is used, a small part of what is installed.
     env -u PYTHONDONTWRITEBYTECODE unshare -rn "$venv/bin/python" -c "import $imports" \
-        >"$tools/imports.log" 2>&1 || { cat "$tools/imports.log" >&2 && exit 1; }
+        >"$venv/imports.log" 2>&1 || { cat "$venv/imports.log" >&2 && exit 1; }
 }
 
 plugins() {
