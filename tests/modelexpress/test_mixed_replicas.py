@@ -91,7 +91,7 @@ def test_a_stock_source_waits_for_our_lease_and_its_end_fails_the_pull(
         assert not source.call("drain", "source", 0.05)
         source.call("stop", "source")
 
-    client = connect(buffer_bytes="1MiB", stall_timeout=1)
+    client = connect(buffer_bytes="1MiB")
     with after_first_piece(give_up_on_us), pytest.raises(ww.TransferFailed) as failure:
         mx.pull(client, IDENTITY, Net(2))
     assert failure.value.dirty
@@ -102,7 +102,7 @@ def test_the_next_source_is_read_from_the_start(stock_peers, server, connect):
     first, second = stock_peers(server, 2)
     gone, left = serving(first, 1, "a"), serving(second, 2, "b")
     with after_first_piece(lambda: first.call("stop", "a")):
-        holding = mx.pull(connect(buffer_bytes="1MiB", stall_timeout=1), IDENTITY, net := Net(3))
+        holding = mx.pull(connect(buffer_bytes="1MiB"), IDENTITY, net := Net(3))
     assert fingerprint(net) == fingerprint(Net(2))
     assert [s.name for s in holding.report.sources] == [left]
     assert holding.report.fallbacks[0].startswith(f"{gone} was passed over")
@@ -128,7 +128,7 @@ def test_ours_to_stock_across_a_restart(stock_peers, connect, central):
 def test_a_replica_that_moved_over_serves_those_that_have_not(stock_peers, server, connect):
     (peer,) = stock_peers(server)
     serving(peer)
-    mx.offer(mx.pull(connect(stall_timeout=1), IDENTITY, Net(2)), IDENTITY)
+    mx.offer(mx.pull(connect(), IDENTITY, Net(2)), IDENTITY)
     peer.call("stop", "source")
     assert peer.call("load", "reader", **FIELDS) == fingerprint(Net(1))
 
@@ -189,9 +189,9 @@ def test_with_no_server_in_both_directions(stock_peers, connect, monkeypatch):
     service = f"127.0.0.1:{(port := free_port())}"
     variables = {"MX_METADATA_BACKEND": "k8s-service", "MX_K8S_SERVICE_PATTERN": service}
     (peer,) = stock_peers(None, **variables)
-    alone = {"peers": f"127.0.0.1:{free_port()}", "host": "127.0.0.1", "stall_timeout": 1}
+    alone = {"peers": f"127.0.0.1:{free_port()}", "host": "127.0.0.1"}
 
-    holding = connect(None, **alone).publish("heron", "1", mx.tensors(Net(1)))
+    holding = connect(None, **alone, stall_timeout=1).publish("heron", "1", mx.tensors(Net(1)))
     with mx.offer(holding, IDENTITY, model=Net(1), serverless=True, port=port):
         assert peer.call("load", "reader", **FIELDS) == fingerprint(Net(1))
         peer.call("stop", "reader")

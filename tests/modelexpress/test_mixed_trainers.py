@@ -85,11 +85,11 @@ def test_the_lease_holds_the_trainer_and_outlives_its_first_term(
     def delete_and_wait_for_renewals():
         trainer.call("delete", uid)
         first = leased_until(calls, uid)
-        eventually(lambda: leased_until(calls, uid) > first + 2000)
+        eventually(lambda: leased_until(calls, uid) > first + 4000)
         assert code_of(calls.DeleteWeightVersionShard, **ids) == "FAILED_PRECONDITION"
 
     with after_first_piece(delete_and_wait_for_renewals):
-        holding = mx.pull(connect(buffer_bytes="1MiB", stale_after=2), uid)
+        holding = mx.pull(connect(buffer_bytes="1MiB", stale_after=4, lease=2), uid)
     assert sha256_of(holding.tensors) == sha256_of(state(1))
     trainer.call("release", uid)
 

@@ -295,6 +295,7 @@ def test_without_the_hub_only_what_is_cached_is_served(serve, push, hub):
     hub.stop()
     calls = serve(stall_timeout=0.2)
     assert downloaded(calls, ignore_weights=True) == partial
+    assert downloaded(calls, ignore_weights=True, revision="main") == partial
     assert downloaded(calls) == whole[0]
     assert streamed(calls) == whole
 

@@ -39,7 +39,7 @@ def listing(calls):
 
 
 def test_the_worker_service(connect):
-    holding = connect(stall_timeout=0.1).publish("m", "1", state(1))
+    holding = connect(stall_timeout=1).publish("m", "1", state(1))
     offering = as_replica(holding, IDENTITY, rank=3)
     with desk_of(offering) as desk:
         for call in desk.GetTensorManifest, desk.PrepareTensorRead:

@@ -136,7 +136,7 @@ def test_another_worker_of_the_slot_takes_over(connect, calls):
     offerings = [mx.offer(connect().publish("m", "own", state(1)), "v", slot="a") for _ in "ab"]
     first, second = sorted(offerings, key=lambda offering: offering.worker_id)
     with after_first_piece(first.release):
-        holding = mx.pull(connect(buffer_bytes="1MiB", stall_timeout=1), "v", serve=False)
+        holding = mx.pull(connect(buffer_bytes="1MiB"), "v", serve=False)
     assert sha256_of(holding.tensors) == sha256_of(state(1)) and r.state_of(calls) == r.READY
     assert {s.name for s in holding.report.sources} == {first.worker_id, second.worker_id}
     assert [s.name for s in mx.pull(connect(), "v").report.sources] == [second.worker_id]

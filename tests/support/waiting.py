@@ -1,10 +1,13 @@
 import os
+import secrets
 import signal
 import socket
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from weightwire.telemetry import progress_listener
+
+_given = set()
 
 
 def eventually(condition, seconds=20):
@@ -26,8 +29,12 @@ def pause(worker):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Below the range from which the kernel hands out ports, so that it stays free."""
+    while True:
+        if (port := secrets.choice(range(20_000, 32_768))) not in _given:
+            with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                _given.add(port)
+                return port
 
 
 @contextmanager

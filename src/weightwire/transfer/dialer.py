@@ -17,6 +17,7 @@ from weightwire.fabric.place import machine_id, may_use_rdma, network_id, why_no
 from weightwire.layout.manifest import Manifest
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Refusal
+from weightwire.settings import Settings
 from weightwire.telemetry import printable
 from weightwire.transfer.handshake import Refused, is_about_token
 from weightwire.transfer.node import Node
@@ -289,10 +290,13 @@ class Dialer:
             history.untried, history.retriable = [], history.retriable + history.untried
         if _is_gone(history):
             history.untried, history.retriable = [], []
-        doublings = min(max(history.attempts - 1, 0), _MAX_DOUBLINGS)
-        pause = self._node.settings.dial_backoff * 2**doublings * random.uniform(0.75, 1)
-        history.retry_at = time.monotonic() + pause
+        history.retry_at = time.monotonic() + pause_after(history.attempts, self._node.settings)
         log.debug("%s over %s failed: %s", history.who, transport, error)
+
+
+def pause_after(attempts: int, settings: Settings) -> float:
+    doublings = min(max(attempts - 1, 0), _MAX_DOUBLINGS)
+    return settings.dial_backoff * (1 << doublings) * random.uniform(0.75, 1)
 
 
 def _is_gone(history: _History) -> bool:

@@ -17,6 +17,7 @@ from modelexpress.metadata.client_factory import create_metadata_client
 from modelexpress.metadata.source_id import compute_mx_source_id
 from modelexpress.refit.reshard import verify
 from modelexpress.refit.reshard.rendezvous import unwrap_rendezvous_blob
+from modelexpress_rl.inference import nixl_staged_transfer
 from modelexpress_rl.inference.engines.sglang import installer
 from modelexpress_rl.inference.source.trainer import TrainerSourceResolver
 from safetensors.torch import load_file, save_file
@@ -28,6 +29,7 @@ from tests.modelexpress.support import weights
 from tests.support.waiting import free_port
 
 nixl_transfer.CudaAcceleratorBackend = HostBackend  # The trainer takes no argument for it.
+TTL = 90  # Their default. Quick heartbeats would make it shorter than a restart.
 
 
 def schema_of(module):
@@ -192,6 +194,7 @@ class Stock:
             model_name=model,
             server_url=self.server,
             device_id=0,
+            registration_ttl_seconds=TTL,
             engine_context=rl.FSDPTrainerContext(),
         )
         self.trainer = rl.ModelExpressTrainerClient.initialize(config)
@@ -236,7 +239,9 @@ class Stock:
             service=lambda: self.control._service, rpc_timeout_seconds=30
         )
         candidate = next(iter(resolver.candidates(self.control.get_weight_version(uid))))
-        tables = [unwrap_rendezvous_blob(s.transport.manifest) for s in candidate.inputs.sources]
+        manifests = [source.transport.manifest for source in candidate.inputs.sources]
+        merged = nixl_staged_transfer._resolve_sources(manifests)  # The generator's own checks.
+        tables = list(map(unwrap_rendezvous_blob, manifests))
         wholes, verdicts = {}, []
         manager = nixl_transfer.NixlTransferManager(
             uuid.uuid4().hex, 0, accelerator_backend=HostBackend()
@@ -258,6 +263,7 @@ class Stock:
                 )
                 verdicts.append(shard.digest and shard.digest == verify.tensor_digest(part))
         manager.shutdown()
+        assert merged.sources.keys() == wholes.keys()
         return weights.sha256_of(wholes), sorted(set(verdicts))
 
     def digest(self, data):
@@ -312,6 +318,8 @@ class Stock:
                 server_url=self.server,
                 engine_context=rl.SglangGeneratorContext(runner),
                 object_storage=storage,
+                registration_ttl_seconds=TTL,
+                lease_ttl_seconds=TTL,
             )
         )
 

@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 
 _FIRST_POLL_SECONDS = 0.02
 _POLLS_PER_SECOND = 100  # Of all a version's ranks together, or leases would queue behind them.
-_PROBE_SECONDS = 1.0
 
 
 def slot_of(rank: int) -> str:
@@ -174,11 +173,11 @@ class TrainerOffering(Offering):
             version_id=self.uid, source_slot_id=self.slot
         )
         others = [s for s in shards if s.source_slot_id == self.slot and s != self._shard]
-        self._is_probing = bool(others)
+        self._is_probing, seconds = bool(others), self._node.settings.dial_timeout
         for shard in others:
             with (
                 suppress(LinkError),
-                StockPeer(shard.manifest_endpoint, services.REFIT_WORKER, _PROBE_SECONDS) as peer,
+                StockPeer(shard.manifest_endpoint, services.REFIT_WORKER, seconds) as peer,
             ):
                 peer.call("GetWeightVersionShardManifest", request)
                 return True

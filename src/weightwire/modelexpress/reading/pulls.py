@@ -1,7 +1,6 @@
 """The two pulls. Each pins its outside source, and leaves the rest to the ordinary one."""
 
 import logging
-import random
 import time
 from dataclasses import replace
 
@@ -21,6 +20,7 @@ from weightwire.modelexpress.reading.trainer import await_ready, is_our_own, lea
 from weightwire.protocol.names import checked_name, show
 from weightwire.telemetry import Operation, printable
 from weightwire.transfer import claims
+from weightwire.transfer.dialer import pause_after
 from weightwire.transfer.given import inspect
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.job import Options
@@ -31,7 +31,6 @@ from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
 
-_MAX_DOUBLINGS = 4
 _PLAIN_DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -57,7 +56,7 @@ def pull_replica(
 ) -> Holding:
     """Tries one source after another, each from the start."""
     attempt = _Attempts(node, identity, rank, into, options, clock)
-    deadline, rounds = time.monotonic() + options.timeout, 0
+    deadline, rounds = time.monotonic() + options.timeout, 1
     while True:
         left = deadline - time.monotonic()
         found = [Candidate("", service)] if service else candidates(node, identity, rank, left)
@@ -68,8 +67,7 @@ def pull_replica(
         is_hopeless = attempt.failure is not None and attempt.ruled_out >= set(map(str, found))
         if is_hopeless or (left := deadline - time.monotonic()) <= 0:
             raise attempt.explain()
-        pause = node.settings.dial_backoff * 2 ** min(rounds, _MAX_DOUBLINGS)
-        time.sleep(min(pause * random.uniform(0.75, 1), left))
+        time.sleep(min(pause_after(rounds, node.settings), left))
         node.require_open()
         rounds += 1
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import random
 import threading
 import time
 from collections import defaultdict
@@ -27,13 +26,13 @@ from weightwire.modelexpress.reading.source import StockSource
 from weightwire.protocol.link import Link
 from weightwire.protocol.names import checked_name
 from weightwire.telemetry import printable
+from weightwire.transfer.dialer import pause_after
 from weightwire.transfer.node import Node
 from weightwire.transfer.outside import Outside, Part
 from weightwire.transport.channel import LinkError
 
 _LONGEST_POLL_SECONDS = 0.25
 _MAX_DIALS = 32
-_MAX_DOUBLINGS = 4
 
 
 class _Filling(NamedTuple):
@@ -197,7 +196,7 @@ def _first_answer(
 ) -> _Filling | str:
     """Or why there is none. Workers are asked in the listed order, by all readers alike."""
     errors: dict[str, LinkError] = {}
-    for attempt in itertools.count():
+    for attempts in itertools.count(1):
         for shard in shards:
             try:
                 lease.vouch()
@@ -205,10 +204,9 @@ def _first_answer(
             except LinkError as error:
                 errors[_who(shard)] = error.detached()
         shards = [shard for shard in shards if not errors[_who(shard)].lasting]
-        pause = node.settings.dial_backoff * 2 ** min(attempt, _MAX_DOUBLINGS)
         if not shards or node.closed or (left := deadline - time.monotonic()) <= 0:
             break
-        if over.wait(min(pause * random.uniform(0.75, 1), left)):
+        if over.wait(min(pause_after(attempts, node.settings), left)):
             break
     stories = [f"{who}: {error}" for who, error in errors.items()]
     return first_few(stories) or "it is served from memory that the pull would overwrite"
