@@ -41,8 +41,9 @@ test-storage: $(READY) .services/ready
 	$(RUN) -m pytest -m "not gpu" -n 2 --dist loadfile tests/services --ignore $(SHARING)
 	$(RUN) -m pytest -m "not gpu" $(SHARING)
 
+# The example under Ray can take longer than the usual limit when it shares the cores.
 test-rl: .venv/ready-rl
-	$(RUN) -m pytest -m "not gpu" tests/rl
+	$(RUN) -m pytest -o faulthandler_timeout=600 -m "not gpu" tests/rl
 
 # The stock client looks for a route to a public address unless told otherwise, so it gets none.
 test-modelexpress: $(READY) .services/ready .venv-modelexpress/ready
