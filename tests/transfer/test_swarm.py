@@ -193,6 +193,8 @@ def test_sixteen_readers_at_once_on_default_ports_and_a_late_one(
     assert served["source"] < 3 * NBYTES
 
 
+# Only `tcp` obeys `max_upload_rate`. With no such limit, a relay that waits for a core is bypassed.
+@pytest.mark.own_transport
 def test_one_copy_enters_the_other_rack_though_its_readers_came_first(
     spawn_many, server, connect, gated, model
 ):
