@@ -1,0 +1,38 @@
+"""What every kind of vault refuses, in the same words."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from weightwire.errors import InvalidInput
+from weightwire.storage.effort import Effort
+
+
+def require_name(name: str, uri: str) -> str:
+    """Wider than the contract's names, so that a stray file that is listed can be deleted."""
+    if {"", ".", ".."} & {*name.split("/")} or re.search("[\0-\x1f\x7f\ud800-\udfff]", name):
+        raise InvalidInput(
+            f"{name!r} is not the name of a file in {uri!r}: give a relative one, with no empty "
+            "part, part of dots or control character"
+        )
+    return name
+
+
+def too_large(what: str, most: int) -> InvalidInput:
+    return InvalidInput(
+        f"{what} is larger than the {most:,} bytes that such a file may have: check what wrote it"
+    )
+
+
+def bounded(
+    chunks: Iterable[bytes | memoryview], most: int, what: str, effort: Effort
+) -> Iterator[memoryview]:
+    """Each as flat bytes, until they are too many or the effort is cancelled."""
+    total = 0
+    for chunk in chunks:
+        effort.pause(0)
+        view = memoryview(chunk)
+        if (total := total + view.nbytes) > most:
+            raise too_large(what, most)
+        if view.nbytes:
+            yield view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
+    effort.pause(0)
