@@ -5,6 +5,7 @@ import hmac
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import tempfile
@@ -169,24 +170,32 @@ class _Google(Store):
             _do(port, "POST", "/storage/v1/b", body, {"Content-Type": "application/json"})
 
     def _write(self, bucket, key, data):
-        if data is None:
-            _do(self._port, "DELETE", f"/storage/v1/b/{bucket}/o/{quote(key, safe='')}")
-        elif not data:  # The emulator's plain upload fails on an empty body.
-            body = f"--cut\r\n\r\n{json.dumps({'name': key})}\r\n--cut\r\n\r\n\r\n--cut--\r\n"
-            headers = {"Content-Type": "multipart/related; boundary=cut"}
-            target = f"/upload/storage/v1/b/{bucket}/o?uploadType=multipart"
-            _do(self._port, "POST", target, body.encode(), headers)
-        else:
-            query = urlencode({"uploadType": "media", "name": key})
-            headers = {"Content-Type": "application/octet-stream"}
-            _do(self._port, "POST", f"/upload/storage/v1/b/{bucket}/o?{query}", data, headers)
+        _google_write(self._port, bucket, key, data)
+
+
+def _google_write(port, bucket, key, data):
+    if data is None:
+        _do(port, "DELETE", f"/storage/v1/b/{bucket}/o/{quote(key, safe='')}")
+    elif not data:  # The emulator's plain upload fails on an empty body.
+        body = f"--cut\r\n\r\n{json.dumps({'name': key})}\r\n--cut\r\n\r\n\r\n--cut--\r\n"
+        headers = {"Content-Type": "multipart/related; boundary=cut"}
+        target = f"/upload/storage/v1/b/{bucket}/o?uploadType=multipart"
+        _do(port, "POST", target, body.encode(), headers)
+    else:
+        query = urlencode({"uploadType": "media", "name": key})
+        headers = {"Content-Type": "application/octet-stream"}
+        _do(port, "POST", f"/upload/storage/v1/b/{bucket}/o?{query}", data, headers)
 
 
 class _GoogleFront(Front):
-    """Google's XML API, made from the emulator's JSON one. It checks names, and no signatures."""
+    """Google's XML API, made from the emulator's JSON one. It checks names, and no signatures.
+
+    Conditions and multipart uploads are this front's own work, and not the emulator's.
+    """
 
     def __init__(self, port):
         self._port = port
+        self._uploads = {}
         self._turn = threading.Lock()  # The emulator has one thread, and drops a long queue.
         super().__init__(f"http://127.0.0.1:{port}")
 
@@ -203,9 +212,38 @@ class _GoogleFront(Front):
             return reply(404)
         if bucket != PUBLIC_BUCKET and _google_caller(request) != _Google.account:
             return _google_error(403, "AccessDenied")
-        if key:
-            return self._object(request, f"{objects}/{quote(key, safe='')}")
-        return self._page(request.query, objects)
+        if not key:
+            return self._page(request.query, objects)
+        if bucket not in (BUCKET, PUBLIC_BUCKET):
+            return _google_error(404, "NoSuchBucket")
+        target = f"{objects}/{quote(key, safe='')}"
+        if request.method in ("GET", "HEAD"):
+            return self._object(request, target)
+        if request.method == "POST" or "uploadId" in request.query:
+            return self._multipart(request, bucket, key)
+        exists = _ask(self._port, "GET", target)[0] == 200
+        if request.method == "DELETE" and not exists:
+            return _google_error(404, "NoSuchKey")
+        if request.headers.get("x-goog-if-generation-match") == "0" and exists:
+            return _google_error(412, "PreconditionFailed")
+        _google_write(self._port, bucket, key, request.body if request.method == "PUT" else None)
+        return reply(200, {"ETag": '"written"'}) if request.method == "PUT" else reply(204)
+
+    def _multipart(self, request, bucket, key):
+        if "uploadId" not in request.query:
+            self._uploads[name := uuid.uuid4().hex] = {}
+            return _google_result("InitiateMultipartUpload", f"<UploadId>{name}</UploadId>")
+        if (parts := self._uploads.get(name := request.query["uploadId"])) is None:
+            return _google_error(404, "NoSuchUpload")
+        if request.method == "PUT":
+            parts[request.query["partNumber"]] = request.body
+            return reply(200, {"ETag": '"part"'})
+        del self._uploads[name]
+        if request.method == "DELETE":
+            return reply(204)
+        numbers = re.findall(r"<PartNumber>(\d+)<", request.body.decode())
+        _google_write(self._port, bucket, key, b"".join(parts[number] for number in numbers))
+        return _google_result("CompleteMultipartUpload", '<ETag>"whole"</ETag>')
 
     def _object(self, request, target):
         status, _, body = _ask(self._port, "GET", target)
@@ -255,6 +293,10 @@ def _google_caller(request):
 
 def _google_etag(item):
     return f'"{base64.b64decode(item["md5Hash"]).hex()}"'
+
+
+def _google_result(kind, fields):
+    return reply(200, {}, f"<{kind}Result>{fields}</{kind}Result>".encode())
 
 
 def _google_error(status, code):

@@ -4,11 +4,13 @@ obstore reads many variables by itself, and those go on working. This adds the o
 and checks those that would make it panic.
 """
 
+import math
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from datetime import timedelta
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import quote
@@ -29,12 +31,18 @@ _AZURE_HOST = re.compile(
 )
 _AZURE_VERSION = "2023-11-03"  # Without one, an anonymous read is answered as in 2009.
 _FOREVER = timedelta(days=30)
+_SLOWEST_UPLOAD = 128 << 10  # Bytes a second, on one connection.
+_LONGEST_RETRYING_SECONDS = 300  # A retry keeps its signature, which is good for 15 minutes.
+_KEYS_LIFE = timedelta(minutes=6)  # obstore asks again once five minutes are left.
 
 
 class Cloud(ABC):
     """One bucket, as the variables were when this was made."""
 
     noun = "bucket"
+    region = ""
+    deletes_at_once = 1
+    """Of a larger batch, obstore would report only the first absent object, and no more."""
     endpoint: str
     credentials: str
     """The variables that give a credential, for messages."""
@@ -51,21 +59,29 @@ class Cloud(ABC):
             raise InvalidInput(f"{bucket!r} is not the name of a {self.noun}: correct the URI")
         self.bucket = bucket
         self.anonymous = _flag(self.anonymous_variable)
-        self._stores: dict[Hashable, Store] = {}
+        self._stores: dict[tuple[Hashable, float, float], Store] = {}
 
-    def store(self, silence: float) -> Store:
-        """One whose requests fail after that many seconds without a byte."""
+    def store(self, silence: float, sent_bytes: int = 0, patience: float = 0) -> Store:
+        """One whose requests fail after about that many seconds without a byte.
+
+        obstore counts the time that a request takes to send as silence, so its size is allowed
+        for. With `patience`, obstore itself repeats a request for about that long.
+        """
         from obstore.exceptions import BaseError
 
-        key = (silence, self._identity())
+        wait = _coarse(silence + sent_bytes // _SLOWEST_UPLOAD)
+        patience = _coarse(min(patience, _LONGEST_RETRYING_SECONDS))
+        key = (identity := self._identity(), wait, patience)
         if (store := self._stores.get(key)) is None:
             try:
-                store = self._stores[key] = self._build(**_options(silence))
+                store = self._build(**_options(wait, patience))
             except (BaseError, ValueError, OSError):  # Their text may quote a key.
                 raise InvalidInput(
                     f"The settings for the {self.noun} {self.bucket!r} are malformed, or name a "
                     f"file that is missing or of an unsupported kind: check {self.credentials}"
                 ) from None
+            current = {old: it for old, it in self._stores.items() if old[0] == identity}
+            self._stores = {**current, key: store}
         return store
 
     def plain_url(self, key: str) -> str:
@@ -94,6 +110,7 @@ class Amazon(Cloud):
     credentials = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
     settings = "AWS_REGION and AWS_ENDPOINT_URL"
     anonymous_variable = "AWS_SKIP_SIGNATURE"
+    deletes_at_once = 1000  # To S3, an absent one is no error.
 
     def __init__(self, bucket: str) -> None:
         import botocore.session
@@ -144,17 +161,27 @@ class Amazon(Cloud):
 
         if self._custom or not self._hosted:
             options["aws_endpoint_url_s3"] = self.endpoint  # This one outranks the variables.
-        access, secret, token = (
-            _secret(part or "", self.credentials) for part in (self._keys() or ("", "", ""))[:3]
-        )
+        keys = self._clean_keys()
+
+        def provide() -> dict[str, Any]:
+            """One upload may outlast a temporary key."""
+            nonlocal keys
+            with suppress(InvalidInput, Unauthorized):  # The old ones may still do.
+                keys = self._clean_keys()
+            access, secret, token = keys
+            return {
+                "access_key_id": access,
+                "secret_access_key": secret,
+                "token": token or None,
+                "expires_at": datetime.now(UTC) + _KEYS_LIFE if token else None,
+            }
+
         # Keys given any other way would be mixed with what is left in the variables.
-        options["credential_provider"] = lambda: {
-            "access_key_id": access,
-            "secret_access_key": secret,
-            "token": token or None,
-            "expires_at": None,
-        }
+        options.update(credential_provider=provide, conditional_put="etag")
         return S3Store(self.bucket, region=self.region, skip_signature=self.anonymous, **options)
+
+    def _clean_keys(self) -> list[str]:
+        return [_secret(part or "", self.credentials) for part in (self._keys() or ("",) * 3)[:3]]
 
     def _unusable(self, error: Exception) -> InvalidInput | Unauthorized:
         """The error's own text is left out, as it may hold what a helper program printed."""
@@ -198,7 +225,9 @@ class Google(Cloud):
     def _build(self, **options: Any) -> Store:
         from obstore.store import GCSStore
 
-        if self._token:
+        if self.anonymous:  # To write, obstore would look for a credential all the same.
+            options["bearer_token"] = "anonymous"
+        elif self._token:
             options["bearer_token"] = self._token
         return GCSStore(
             self.bucket, base_url=self.endpoint, skip_signature=self.anonymous, **options
@@ -293,7 +322,12 @@ def _connection_string() -> dict[str, str]:
     return fields
 
 
-def _options(silence: float) -> dict[str, Any]:
+def _coarse(seconds: float) -> float:
+    """A little more at most, for each value needs a store, with connections and a login."""
+    return 2 ** (math.ceil(2 * math.log2(seconds)) / 2) if seconds > 0 else 0.0
+
+
+def _options(silence: float, patience: float) -> dict[str, Any]:
     wait = timedelta(seconds=silence)
     client = {
         "allow_http": True,
@@ -306,6 +340,14 @@ def _options(silence: float) -> dict[str, Any]:
         # Only enough that one refused page does not restart a listing. `Effort` does the rest.
         "retry_config": {"max_retries": 2, "retry_timeout": min(wait / 2, timedelta(seconds=1))},
     }
+    if patience:
+        pause = timedelta(seconds=min(patience / 8, 1.0))
+        options["retry_config"] = {
+            "backoff": {"init_backoff": pause, "max_backoff": 2 * pause},
+            # The count ends failures that are quick, and the time lets one stall be outlived.
+            "max_retries": max(math.ceil(patience), 8),
+            "retry_timeout": wait + timedelta(seconds=patience),
+        }
     if bundle := _variable("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
         try:
             client["root_certificate"] = Path(bundle).read_bytes()

@@ -6,6 +6,7 @@ from weightwire.storage import local_path
 from weightwire.storage.objects import SCHEMES
 from weightwire.storage.vaults.base import Entry, Vault
 from weightwire.storage.vaults.folder import FolderVault
+from weightwire.storage.vaults.objects import ObjectVault
 
 __all__ = ["Entry", "Vault", "open_vault"]
 
@@ -16,7 +17,7 @@ def open_vault(uri: str | os.PathLike[str]) -> Vault:
         uri = uri.strip()
         scheme, separator, rest = uri.partition("://")
         if separator and scheme.lower() in SCHEMES:
-            raise NotImplementedError
+            return ObjectVault(uri)
         if separator and scheme.lower() != "file" and "/" not in scheme:
             uri = f"{scheme}://{rest.rpartition('@')[2]}"  # It is refused, and its login not shown.
     return FolderVault(local_path(uri, "a folder, or an s3://, gs:// or az:// address"))

@@ -1,15 +1,15 @@
 """What every kind of vault refuses, in the same words."""
 
-import re
 from collections.abc import Iterable, Iterator
 
 from weightwire.errors import InvalidInput
+from weightwire.storage.bucket import is_key
 from weightwire.storage.effort import Effort
 
 
 def require_name(name: str, uri: str) -> str:
     """Wider than the contract's names, so that a stray file that is listed can be deleted."""
-    if {"", ".", ".."} & {*name.split("/")} or re.search("[\0-\x1f\x7f\ud800-\udfff]", name):
+    if not is_key(name):
         raise InvalidInput(
             f"{name!r} is not the name of a file in {uri!r}: give a relative one, with no empty "
             "part, part of dots or control character"

@@ -1,0 +1,141 @@
+"""Streaming one object into a bucket, a few parts at a time."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import wait
+from contextlib import ExitStack
+
+from weightwire.errors import Unavailable
+from weightwire.storage.bucket import Bucket, started
+from weightwire.storage.effort import Effort, Transient
+from weightwire.storage.refusals import Refused, explain
+
+_LEAST_PART_BYTES = 8 << 20
+_LARGEST_PART_BYTES = 4000 << 20  # Azure's limit, which is the lowest.
+_MAX_PARTS = 10_000
+_PARTS_IN_FLIGHT = 8
+_ABORT_SECONDS = 2.0
+
+
+def part_bytes(most: int) -> int:
+    mebibytes = -(-most // (_MAX_PARTS << 20))
+    return min(max(mebibytes << 20, _LEAST_PART_BYTES), _LARGEST_PART_BYTES)
+
+
+def upload(
+    bucket: Bucket, key: str, pieces: Iterable[memoryview], most: int, effort: Effort
+) -> None:
+    """`pieces` is run on this thread, and what it raises passes through."""
+    what, size = repr(bucket.root + key), part_bytes(most)
+    parts = _parts(pieces, size)
+    ready = deque([next(parts)])
+    if second := next(parts, None):
+        ready.append(second)
+        del second
+        _upload_parts(bucket, key, ready, parts, effort)
+        return
+
+    def attempt(silence: float) -> None:
+        data = ready[0]
+        bucket.once(lambda s: s.put(key, data, use_multipart=False), effort, silence, len(data))
+
+    bucket.keep_trying(what, attempt, effort, "write")
+
+
+def _upload_parts(
+    bucket: Bucket, key: str, ready: deque[bytearray], rest: Iterator[bytearray], effort: Effort
+) -> None:
+    """obstore offers no call for one part, so it is obstore that repeats those, and aborts."""
+    what, size = repr(bucket.root + key), len(ready[0])
+
+    def begin(silence: float) -> _Upload:
+        """Until a part is taken, all of it can be tried again."""
+        upload = _Upload(bucket, key, size, effort, silence)
+        stack.callback(upload.abandon)
+        if not upload.wants_more():
+            bucket.outcome(upload.call, effort)
+        return upload
+
+    def finish(_: float) -> None:
+        try:
+            bucket.outcome(upload.call, effort)
+        except Refused as refusal:
+            raise explain(refusal, bucket.cloud, what, "write") from None
+        except Transient as failure:
+            raise Unavailable(
+                f"Cannot write {what}, as {failure} however often it is asked: check the network "
+                "and the endpoint, or raise `timeout`"
+            ) from None
+
+    with ExitStack() as stack:
+        upload = bucket.keep_trying(what, begin, effort, "write")
+        while part := ready.popleft() if ready else next(rest, None):
+            upload.give(part)
+            if not upload.wants_more():
+                break
+        else:
+            upload.give(None)
+        bucket.keep_trying(what, finish, effort, "write")
+
+
+class _Abandoned(Unavailable):
+    """Makes obstore abort. If its parts merely ended, it would commit a file that is too short."""
+
+
+class _Upload:
+    """obstore's call, on a thread of its own, which is handed each part once it asks for one."""
+
+    def __init__(self, bucket: Bucket, key: str, size: int, effort: Effort, silence: float) -> None:
+        self._effort, self._woken = effort, threading.Event()
+        self._given: queue.SimpleQueue[bytearray | _Abandoned | None] = queue.SimpleQueue()
+        store = bucket.cloud.store(silence, size, max(effort.patience, 0.1))
+        self.call = started(
+            lambda: store.put(
+                key,
+                self._taken(),
+                use_multipart=True,
+                chunk_size=size,
+                max_concurrency=_PARTS_IN_FLIGHT,
+            )
+        )
+        self.call.add_done_callback(lambda _: self._woken.set())
+
+    def wants_more(self) -> bool:
+        """False once it has failed."""
+        self._effort.wait_for(self._woken)
+        self._woken.clear()
+        return not self.call.done()
+
+    def give(self, part: bytearray | None) -> None:
+        """None is the end."""
+        self._given.put(part)
+
+    def abandon(self) -> None:
+        """Does nothing to one that is over. An abort that is slow goes on by itself."""
+        self._given.put(_Abandoned())
+        wait([self.call], _ABORT_SECONDS)
+
+    def _taken(self) -> Iterator[bytearray]:
+        while True:
+            self._woken.set()
+            if (part := self._given.get()) is None:
+                return
+            if isinstance(part, _Abandoned):
+                raise part
+            yield part
+
+
+def _parts(pieces: Iterable[memoryview], size: int) -> Iterator[bytearray]:
+    """Copies, all of that size but the last. Only the first may be empty."""
+    part = bytearray()
+    for piece in pieces:
+        while piece:
+            if len(part) == size:
+                yield part
+                part = bytearray()
+            room = size - len(part)
+            part += piece[:room]
+            piece = piece[room:]
+    yield part
