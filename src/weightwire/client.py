@@ -61,6 +61,7 @@ class Client:
         run: str | None = None,
         copy: bool = False,
         dtype: object = None,
+        delta: bool = False,
         metadata: Mapping[str, Any] | None = None,
         variant: str = "",
     ) -> Holding:
@@ -69,7 +70,7 @@ class Client:
         record = Record(name=name, metadata_json=encode_metadata(metadata))
         place = Place.checked(rank, world_size, run)
         with operation("publish", "planning", name) as clock:
-            return publish(node, record, tensors, place, clock, copy=copy, dtype=dtype)
+            return publish(node, record, tensors, place, clock, copy=copy, dtype=dtype, delta=delta)
 
     def pull(
         self,

@@ -106,6 +106,7 @@ def _outline(run: Sequence[pb.AnnounceRequest]) -> pb.Record:
         run=run[0].holder.rank.run,
         nbytes=min(sum(held.values()), sum(whole.values())),
         metadata_json=next(filter(None, (each.record.metadata_json for each in run)), ""),
+        base=next(filter(None, (each.record.base for each in run)), ""),
     )
 
 

@@ -69,6 +69,8 @@ def suffices(reader: Holder, source: Holder) -> bool:
         return False
     if source.HasField("rank"):  # Only all of them together show what the version is.
         return False
+    if reader.has_delta and not source.has_delta:  # All from here would take longer than that.
+        return False
     if is_complete(source):
         return source.whole or source.manifest == reader.manifest != b""
     return may_read(reader, source)

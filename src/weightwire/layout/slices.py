@@ -23,6 +23,15 @@ class Slices(NamedTuple):
         shape = manifest.shape[rows]
         return cls(rows, np.zeros_like(shape), shape, np.zeros_like(rows), shape.prod(axis=1))
 
+    @classmethod
+    def of_blocks(cls, manifest: Manifest, numbers: Ints) -> "Slices":
+        blocks = manifest.blocks
+        rows = blocks.row[numbers]
+        start, length = (
+            c[numbers] // manifest.itemsize[rows] for c in (blocks.start, blocks.length)
+        )
+        return cls.whole(manifest, rows)._replace(start=start, length=length)
+
     def take(self, which: slice | Bools | Ints) -> "Slices":
         return Slices(*(column[which] for column in self))
 

@@ -25,6 +25,7 @@ class Slot:
     def __init__(self, device: str) -> None:
         self.device = device_named(device)
         self.rows = Rows([], [], [], distributed=False)
+        self.holds: tuple[str, Manifest] | None = None  # The content id of a staged pull.
         self._chunks: list[Tensor] = []
         self._chunk = self._used = 0
         self._mirrored: tuple[object, Memory] | None = None

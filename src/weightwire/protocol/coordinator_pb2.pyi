@@ -21,7 +21,7 @@ class Name(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., variant: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json", "run", "shares", "unchecked")
+    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json", "run", "shares", "unchecked", "base")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class Record(_message.Message):
     RUN_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
     UNCHECKED_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     name: Name
     content: str
     stamp: int
@@ -38,7 +39,8 @@ class Record(_message.Message):
     run: str
     shares: _containers.RepeatedCompositeFieldContainer[Share]
     unchecked: bool
-    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ..., run: _Optional[str] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., unchecked: bool = ...) -> None: ...
+    base: str
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ..., run: _Optional[str] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., unchecked: bool = ..., base: _Optional[str] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("manifest", "content")
@@ -65,7 +67,7 @@ class Rank(_message.Message):
     def __init__(self, number: _Optional[int] = ..., world_size: _Optional[int] = ..., run: _Optional[str] = ..., content: _Optional[str] = ..., catalog: _Optional[bytes] = ..., since: _Optional[int] = ...) -> None: ...
 
 class Holder(_message.Message):
-    __slots__ = ("id", "name", "address", "machine", "network", "local_socket", "transports", "nbytes", "stamp", "place", "load", "manifest", "whole", "reading", "rank")
+    __slots__ = ("id", "name", "address", "machine", "network", "local_socket", "transports", "nbytes", "stamp", "place", "load", "manifest", "whole", "reading", "rank", "has_delta")
     class PlaceEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +90,7 @@ class Holder(_message.Message):
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     READING_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    HAS_DELTA_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     address: str
@@ -103,7 +106,8 @@ class Holder(_message.Message):
     whole: bool
     reading: Reading
     rank: Rank
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., network: _Optional[str] = ..., local_socket: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., nbytes: _Optional[int] = ..., stamp: _Optional[int] = ..., place: _Optional[_Mapping[str, str]] = ..., load: _Optional[float] = ..., manifest: _Optional[bytes] = ..., whole: bool = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ...) -> None: ...
+    has_delta: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., network: _Optional[str] = ..., local_socket: _Optional[str] = ..., transports: _Optional[_Iterable[str]] = ..., nbytes: _Optional[int] = ..., stamp: _Optional[int] = ..., place: _Optional[_Mapping[str, str]] = ..., load: _Optional[float] = ..., manifest: _Optional[bytes] = ..., whole: bool = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ..., has_delta: bool = ...) -> None: ...
 
 class Reading(_message.Message):
     __slots__ = ("content", "key", "sources", "revision", "avoided", "verified_bytes", "selector", "levels", "reads_for_others")

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("open", "manifest", "read", "digest", "verify", "done", "expect", "vouch", "leave", "digest_kind", "wanted_by_others", "on_gpu", "reader")
+    __slots__ = ("open", "manifest", "read", "digest", "verify", "done", "expect", "vouch", "leave", "patch", "digest_kind", "wanted_by_others", "on_gpu", "reader", "densest")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
@@ -18,10 +18,12 @@ class Request(_message.Message):
     EXPECT_FIELD_NUMBER: _ClassVar[int]
     VOUCH_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
+    PATCH_FIELD_NUMBER: _ClassVar[int]
     DIGEST_KIND_FIELD_NUMBER: _ClassVar[int]
     WANTED_BY_OTHERS_FIELD_NUMBER: _ClassVar[int]
     ON_GPU_FIELD_NUMBER: _ClassVar[int]
     READER_FIELD_NUMBER: _ClassVar[int]
+    DENSEST_FIELD_NUMBER: _ClassVar[int]
     open: Open
     manifest: bytes
     read: Selection
@@ -31,11 +33,13 @@ class Request(_message.Message):
     expect: Selection
     vouch: bool
     leave: bool
+    patch: Selection
     digest_kind: str
     wanted_by_others: bool
     on_gpu: bool
     reader: str
-    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ..., expect: _Optional[_Union[Selection, _Mapping]] = ..., vouch: bool = ..., leave: bool = ..., digest_kind: _Optional[str] = ..., wanted_by_others: bool = ..., on_gpu: bool = ..., reader: _Optional[str] = ...) -> None: ...
+    densest: float
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ..., expect: _Optional[_Union[Selection, _Mapping]] = ..., vouch: bool = ..., leave: bool = ..., patch: _Optional[_Union[Selection, _Mapping]] = ..., digest_kind: _Optional[str] = ..., wanted_by_others: bool = ..., on_gpu: bool = ..., reader: _Optional[str] = ..., densest: _Optional[float] = ...) -> None: ...
 
 class Open(_message.Message):
     __slots__ = ("nonce", "proof", "holder_id", "content", "transport", "pull_id", "inquiry", "drain")
@@ -68,7 +72,7 @@ class Selection(_message.Message):
     def __init__(self, block_ranges: _Optional[bytes] = ..., slices: _Optional[bytes] = ..., slice_word: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("refusal", "opened", "manifest", "data", "not_yet", "intact", "inventory", "draining", "ready")
+    __slots__ = ("refusal", "opened", "manifest", "data", "not_yet", "intact", "inventory", "draining", "ready", "patches")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     OPENED_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +82,7 @@ class Reply(_message.Message):
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
     refusal: Refusal
     opened: Opened
     manifest: bytes
@@ -87,7 +92,18 @@ class Reply(_message.Message):
     inventory: Inventory
     draining: Draining
     ready: bool
-    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., manifest: _Optional[bytes] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., not_yet: _Optional[_Union[Progress, _Mapping]] = ..., intact: bool = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., ready: bool = ...) -> None: ...
+    patches: Patches
+    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., opened: _Optional[_Union[Opened, _Mapping]] = ..., manifest: _Optional[bytes] = ..., data: _Optional[_Union[Data, _Mapping]] = ..., not_yet: _Optional[_Union[Progress, _Mapping]] = ..., intact: bool = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., draining: _Optional[_Union[Draining, _Mapping]] = ..., ready: bool = ..., patches: _Optional[_Union[Patches, _Mapping]] = ...) -> None: ...
+
+class Patches(_message.Message):
+    __slots__ = ("lengths", "digests", "progress")
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    lengths: bytes
+    digests: bytes
+    progress: Progress
+    def __init__(self, lengths: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("line", "receiving")
@@ -146,7 +162,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("proof", "manifest_digest", "catalog_digest", "digest_kind", "max_piece_bytes", "accepted", "progress", "takes_long_pieces")
+    __slots__ = ("proof", "manifest_digest", "catalog_digest", "digest_kind", "max_piece_bytes", "accepted", "progress", "takes_long_pieces", "has_patches", "upload_rate")
     PROOF_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CATALOG_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +171,8 @@ class Opened(_message.Message):
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     TAKES_LONG_PIECES_FIELD_NUMBER: _ClassVar[int]
+    HAS_PATCHES_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_RATE_FIELD_NUMBER: _ClassVar[int]
     proof: bytes
     manifest_digest: bytes
     catalog_digest: bytes
@@ -163,7 +181,9 @@ class Opened(_message.Message):
     accepted: bool
     progress: Progress
     takes_long_pieces: bool
-    def __init__(self, proof: _Optional[bytes] = ..., manifest_digest: _Optional[bytes] = ..., catalog_digest: _Optional[bytes] = ..., digest_kind: _Optional[str] = ..., max_piece_bytes: _Optional[int] = ..., accepted: bool = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., takes_long_pieces: bool = ...) -> None: ...
+    has_patches: bool
+    upload_rate: int
+    def __init__(self, proof: _Optional[bytes] = ..., manifest_digest: _Optional[bytes] = ..., catalog_digest: _Optional[bytes] = ..., digest_kind: _Optional[str] = ..., max_piece_bytes: _Optional[int] = ..., accepted: bool = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., takes_long_pieces: bool = ..., has_patches: bool = ..., upload_rate: _Optional[int] = ...) -> None: ...
 
 class Data(_message.Message):
     __slots__ = ("digests", "runs", "devices", "nixl_agent", "lent", "progress", "waited_seconds", "gpu_buffer", "why_not_on_gpu")

@@ -87,6 +87,8 @@ def _serve(channel: Channel, request: Open, shop: Shop, offer: Offer, proof: byt
         digest_kind=offer.memory.placement.digest_kind,
         max_piece_bytes=shop.pool.slot_bytes,
         takes_long_pieces=session.takes_long_pieces,
+        has_patches=offer.patches is not None,
+        upload_rate=shop.settings.max_upload_rate,
         accepted=offer.relay is None or offer.relay.accepted.is_set(),
         progress=offer.progress(),
     )

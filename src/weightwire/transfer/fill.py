@@ -6,12 +6,12 @@ A parcel counts only once it is checked, and is never written again after that.
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from weightwire.layout.blocks import BATCH_BLOCKS, BLOCK_BYTES, LONG
-from weightwire.layout.columns import Ints, with_width
+from weightwire.layout.columns import Ints, ints, with_width
 from weightwire.layout.ledger import Ledger
 from weightwire.layout.plan import Piece, Plan, compact
 from weightwire.layout.slices import Slices
@@ -19,6 +19,7 @@ from weightwire.memory.base import Extents, Memory, Placement
 from weightwire.memory.buffers import MAX_SLOT_BYTES, BufferPool
 from weightwire.memory.digests import XXH3, Digests
 from weightwire.memory.window import Window, digest_blocks, open_window
+from weightwire.transfer.deltas.patcher import Patched, Patcher
 from weightwire.transfer.source import OutOfReach, Source
 
 
@@ -33,6 +34,7 @@ class Fill:
         self.dirty = False
         self.keeps_digests = False  # For one that will serve. Its readers wait for each digest.
         self.on_digests: Callable[[Ints, Digests], None] | None = None  # Told of new blocks.
+        self.patcher: Patcher | None = None  # For one that may hold an earlier version.
         self._blocks = memory.manifest.blocks
         self.digests: Digests = np.zeros(len(self._blocks), dtype=np.uint64)
         self.digested = np.zeros(len(self._blocks), dtype=bool)
@@ -86,7 +88,17 @@ class Fill:
         """Several threads do this at once, each with parcels of its own. Returns the bytes read."""
         plan, nbytes, arrived = self.ledger.plan, 0, []
         same_kind = source.digest_kind == self.memory.placement.digest_kind
-        for piece in plan.pieces(source.manifest, parcels, *self.longest_piece(source)):
+        most, count = self.longest_piece(source)
+        cut_up = partial(plan.pieces, source.manifest, max_bytes=most, max_count=count)
+        patched = Patched()
+        if self.patcher is not None:
+            window_on = partial(self._window, source=source, staged=True)
+            patched = self.patcher.patch(source, plan, parcels, window_on, cut_up)
+        if patched.patches and self.keeps_digests and same_kind:
+            done = ints(list(patched.digests))
+            digests = np.array(list(patched.digests.values()), dtype=np.uint64)
+            arrived.append((plan.first_block[done[whole := plan.is_block[done]]], digests[whole]))
+        for piece in cut_up(rest) if len(rest := patched.rest_of(parcels)) else ():
             if not self._extents.regions.plain or piece.dtype is not None:
                 source.await_bytes(piece.held)  # With no buffer, which its own pull may need.
             try:
@@ -97,6 +109,8 @@ class Fill:
             if self.keeps_digests and same_kind and piece.dtype is None:
                 whole = plan.is_block[piece.parcels]
                 arrived.append((plan.first_block[piece.parcels[whole]], digests[whole]))
+        if patched.patches and self.patcher is not None and self.patcher.kept is not None:
+            self.patcher.kept.add(plan, patched.patches)
         with self._lock:
             complete = self.ledger.finish(parcels)
         for blocks, digests in arrived:
@@ -106,7 +120,7 @@ class Fill:
             self._digest(rest)
         if self.on_digests is not None and len(complete):
             self.on_digests(complete, self.digests[complete])
-        return nbytes
+        return nbytes + patched.wire_bytes
 
     def copy_ties(self) -> None:
         for origin, row in self.needs.copies:
@@ -118,22 +132,22 @@ class Fill:
         self._digest(np.flatnonzero(~self.digested))
 
     def _read(self, piece: Piece, source: Source, *, staged: bool) -> tuple[Digests, int]:
-        with self._window(piece, source, staged) as window:
+        with self._window(piece.parcels, source, staged, piece.dtype) as window:
             return source.read(piece.held, window, self.mark_dirty), int(window.runs[:, 1].sum())
 
-    def _window(self, piece: Piece, source: Source, staged: bool) -> AbstractContextManager[Window]:
-        places = (
-            piece.parcels if self._parcels is None else self._parcels.searchsorted(piece.parcels)
-        )
+    def _window(
+        self, parcels: Ints, source: Source, staged: bool, dtype: Ints | None = None
+    ) -> AbstractContextManager[Window]:
+        places = parcels if self._parcels is None else self._parcels.searchsorted(parcels)
         extents, portion = self._extents.take(compact(places)), self._portion(source)
-        if piece.dtype is None:
+        if dtype is None:
             reach = not staged and self._reaches(source)
             return open_window(
                 self.memory, extents, self._pool, reach_devices=reach, portion_bytes=portion
             )
         from weightwire.memory.casting import open_cast_window
 
-        return open_cast_window(self.memory, extents, piece.dtype, self._pool, portion)
+        return open_cast_window(self.memory, extents, dtype, self._pool, portion)
 
     def _reaches(self, source: Source) -> bool:
         return source.reaches_devices and self.memory.is_reachable

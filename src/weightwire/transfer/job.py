@@ -1,6 +1,9 @@
 """What every pull does, whether it fills tensors or a folder: relaying, and announcing."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from weightwire.errors import Conflict, InvalidInput, Unavailable
@@ -20,6 +23,8 @@ class Options(NamedTuple):
     staged: bool
     serve: bool
     timeout: float
+    may_read_into: Callable[[], AbstractContextManager[bool]] = partial(nullcontext, True)
+    """Held while a staged pull copies the base from `into`, which a sleeping engine has unmapped."""
 
 
 class Job:
@@ -46,6 +51,7 @@ class Job:
         record.nbytes = catalog.nbytes
         self._offer = Offer(record, catalog, fill.memory, fill.digests, relay.id, relay)
         self._offer.transports = tuple(self._sources.roster.me.transports)
+        self._offer.patches = fill.patcher and fill.patcher.kept
         fill.keeps_digests = True
         relay.watch(fill.digested)
         self._node.admit_followers(self._offer)
@@ -62,6 +68,8 @@ class Job:
         self._sources.relay.advance(fill.memory.manifest.nbytes, COMPLETE)
         self._clock.switch("publication")
         offer.whole = fill.needs.whole
+        if fill.patcher and fill.patcher.kept and fill.patcher.kept.is_empty:
+            offer.take_patches()
         if roster.reached and offer.admitting:
             roster.leave(announced=True)
         self._node.list_pulled(offer, now=roster.reached)

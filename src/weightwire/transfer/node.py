@@ -29,6 +29,7 @@ from weightwire.storage.cache import Cache
 from weightwire.storage.cells import Cells
 from weightwire.transfer import claims
 from weightwire.transfer.connections import Connections
+from weightwire.transfer.deltas.history import History
 from weightwire.transfer.following import Following
 from weightwire.transfer.holder import HolderServer
 from weightwire.transfer.offer import Offer
@@ -68,6 +69,8 @@ class Node:
         self.outlets: dict[str, Outlet] = {}
         self.connections = Connections()
         self.staging = Staging(settings.staging_device)
+        self.archive = None
+        self.history = History()
         coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
         self.following = Following(coordinator, settings.name)
         self.closed = False
@@ -168,7 +171,7 @@ class Node:
         listing, manifest = self.listing(offer.id), offer.memory.manifest
         listing.MergeFrom(self.way_in(offer.memory, to_relay=False))
         listing.nbytes, listing.manifest = manifest.nbytes, manifest.digest
-        listing.whole = offer.whole
+        listing.whole, listing.has_delta = offer.whole, offer.patches is not None
         offer.memory.placement.warm()
         offer.transports, offer.listing = tuple(listing.transports), listing
         with self._lock:
@@ -279,6 +282,8 @@ class Node:
                 self.transports[name].revoke()
             self._offers.pop(offer.id, None)
             claims.remove(offer)
+            if (patches := offer.take_patches()) is not None:
+                patches.close()
             offer.on_release()
             self.following.drop(offer.record.name.model, offer.id)
         for transport in self.transports.values():

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.manifest import Manifest
@@ -15,6 +15,9 @@ from weightwire.protocol.coordinator_pb2 import Claim, Holder, Rank, Record
 from weightwire.protocol.peer_pb2 import Mark, Open, Progress
 from weightwire.transfer.relay import Relay
 from weightwire.transport.channel import Channel
+
+if TYPE_CHECKING:
+    from weightwire.transfer.deltas.patches import Patches
 
 
 class Annex(Protocol):
@@ -47,6 +50,7 @@ class Offer:
     admitting: bool = True
     lost_name: bool = False  # It was retired, or stands for other bytes now.
     spoiled: str = ""  # What was found to have happened to its bytes.
+    patches: "Patches | None" = None
     on_release: Callable[[], None] = lambda: None
     _annexes: list[Annex] = field(default_factory=list)
     _pulls: dict[Channel, Open] = field(default_factory=dict)
@@ -94,6 +98,11 @@ class Offer:
             if self.admitting:
                 self._annexes = [*self._annexes, annex]
             return self.admitting
+
+    def take_patches(self) -> "Patches | None":
+        with self._changed:
+            patches, self.patches = self.patches, None
+            return patches
 
     def withdraw_annexes(self) -> None:
         for annex in self._annexes:

@@ -1,17 +1,20 @@
 """The reader's side of the conversation with one holder, over one transport."""
 
+import math
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
 from weightwire.errors import InvalidInput
 from weightwire.fabric.bypass import COMPLETE
+from weightwire.fabric.payoff import densest_that_pays
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.slices import Selection, count_of
+from weightwire.layout.slices import Selection, Slices, count_of
+from weightwire.memory import syscalls
 from weightwire.memory.device_buffers import CannotShare
 from weightwire.memory.digests import KINDS, SUM64, Digests
 from weightwire.memory.landing import Landing
@@ -23,7 +26,7 @@ from weightwire.telemetry import printable
 from weightwire.transfer.connections import Connection
 from weightwire.transfer.handshake import Refused, ask, hear_greeting, shake_hands
 from weightwire.transfer.node import Node
-from weightwire.transfer.source import NotYet, Stuck
+from weightwire.transfer.source import Answer, Base, NotYet, PatchSource, Stuck
 from weightwire.transport.base import AskAgain, Transport, Unreadable
 from weightwire.transport.channel import Channel, LinkError
 
@@ -33,6 +36,8 @@ class PeerSource:
 
     Channels come from the client's idle connections where there are any, and go back there.
     """
+
+    knows_misses = False
 
     def __init__(
         self, node: Node, holder: Holder, transport: Transport, content: str, timeout: float
@@ -62,6 +67,15 @@ class PeerSource:
         self._idle: list[Channel] = []
         self._moved_at = time.monotonic()
 
+    @property
+    def patching(self) -> PatchSource | None:
+        """The other transports move memory faster than it can be compared."""
+        return None if self._transport.one_sided else self
+
+    @property
+    def densest(self) -> float:
+        return densest_that_pays(min(self._node.history.rate_from(self.address), self._upload_rate))
+
     def open(self, seconds: float, on_catalog: Callable[[Manifest], None]) -> None:
         channel, opened = self._dial(seconds)
         if opened.digest_kind not in KINDS:
@@ -69,6 +83,7 @@ class PeerSource:
         self.digest_kind = opened.digest_kind
         self.max_piece_bytes = opened.max_piece_bytes
         self.takes_long_pieces = opened.takes_long_pieces
+        self.has_patches, self._upload_rate = opened.has_patches, opened.upload_rate or math.inf
         # xxh3 needs the bytes in host memory, so for a device they pass through a buffer anyway.
         self.reaches_devices = self._transport.reaches_devices and self.digest_kind == SUM64
         self._asks_for_gpu = self._transport.shares_gpu_buffers and self.digest_kind == SUM64
@@ -87,7 +102,8 @@ class PeerSource:
 
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         wanted = selections.encode(selection)
-        with self._channel() as channel:
+        timing = self._node.history.timing(self.address, syscalls.total(window.runs))
+        with self._channel() as channel, timing if self.patching else nullcontext():
             landing = Landing(window, self.digest_kind)
             while (expected := self._land(channel, selection, wanted, landing, writing)) is None:
                 pass
@@ -101,6 +117,28 @@ class PeerSource:
                     lasting=True,
                 )
         return expected
+
+    def patches(self, selection: Selection, base: Base) -> Answer:
+        request = Request(patch=selections.encode(selection), densest=self.densest)
+        if isinstance(selection, Slices):
+            limits = selection.nbytes(self.manifest)
+        else:
+            limits = self.manifest.blocks.length[selection]
+        with self._channel() as channel:
+            head = ask(channel, request, "patches", self._give_way).patches
+            self._moved_at, self.progress = time.monotonic(), head.progress
+            is_whole = len(head.lengths) == len(head.digests) == limits.nbytes
+            lengths = np.frombuffer(head.lengths if is_whole else b"", dtype=np.int64)
+            if not is_whole or (lengths > limits).any():
+                channel.abort()  # There is no telling where the next message starts.
+                self.has_patches = False
+                self.detours["its delta was refused, for the sizes that it claims"] = None
+                return Answer([None] * len(limits), None, 0)
+            ends = np.cumsum(lengths.clip(0)).tolist()
+            body = channel.receive_bytes(ends[-1])
+        spans = zip(ends, lengths.tolist(), strict=True)
+        patches = [None if length < 0 else body[end - length : end] for end, length in spans]
+        return Answer(patches, np.frombuffer(head.digests, dtype=np.uint64), len(body))
 
     def digests(self, selection: Selection, kind: str) -> Digests:
         with self._channel() as channel:
@@ -183,7 +221,8 @@ class PeerSource:
         except NotYet:
             self._idle.append(channel)
             raise
-        self._idle.append(channel)  # Not after a failure, which may leave it in mid-message.
+        if not channel.aborted:  # Nor after a failure, which may leave it in mid-message.
+            self._idle.append(channel)
 
     def _dial(self, seconds: float) -> tuple[Channel, Opened]:
         if (kept := self._node.connections.take(self._way)) is not None:

@@ -15,6 +15,7 @@ from weightwire.memory.window import digest_blocks
 from weightwire.protocol.coordinator_pb2 import AnnounceReply, Name, Rank, Record
 from weightwire.protocol.names import MAX_RANKS, check_count, check_text, show
 from weightwire.telemetry import Operation
+from weightwire.transfer.deltas.snapshots import SnapshotPatches
 from weightwire.transfer.folder import hold_folder, paths_in
 from weightwire.transfer.given import inspect, require_torch
 from weightwire.transfer.holding import Holding
@@ -22,7 +23,7 @@ from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.presence import LISTED
 from weightwire.transfer.results import Report, facts_of
-from weightwire.transfer.staging import Loan
+from weightwire.transfer.staging import Loan, Snapshot
 
 if TYPE_CHECKING:
     from weightwire.memory.tensors import Rows
@@ -53,20 +54,22 @@ def publish(
     *,
     copy: bool,
     dtype: object,
+    delta: bool,
 ) -> Holding:
+    copy = copy or delta
     if isinstance(tensors, os.PathLike):
         return _publish_folder(node, record, tensors, place, clock, copy or dtype is not None)
     require_torch()
-    loan, one_by_one = None, _comes_one_by_one(tensors)
+    loan, base, one_by_one = None, None, _comes_one_by_one(tensors)
     node.listen()
     with ExitStack() as on_failure:
         if copy or dtype is not None or one_by_one:
             from weightwire.memory.conversions import parse_conversions
 
-            conversions, loan = (
-                parse_conversions(dtype),
-                node.staging.borrow(record.name, "publish"),
-            )
+            conversions = parse_conversions(dtype)
+            if delta and (base := node.staging.borrow_latest(record.name)):
+                on_failure.callback(base[1].give_back)
+            loan = node.staging.borrow(record.name, "publish")
             on_failure.callback(loan.give_back)
         if loan is not None and isinstance(tensors, Iterable) and one_by_one:
             clock.switch("staging")
@@ -86,11 +89,15 @@ def publish(
         clock.switch("digests")
         memory.wait_for_devices()
         digests = digest_blocks(memory, memory.placement.digest_kind, node.pool)
-        offer, report = _announce(node, first_offer(record, catalog, memory, digests, rank), clock)
+        offer = first_offer(record, catalog, memory, digests, rank)
+        if base is not None:
+            offer.patches, record.base = SnapshotPatches(memory, *base), base[0].version
+        offer, report = _announce(node, offer, clock)
         on_failure.pop_all()
 
     if loan is None:
         return Holding(node, offer.record, offer, named.copy, report)
+    node.staging.note_latest(loan, Snapshot(record.name.version, memory, digests), as_base=delta)
     held = partial(_hand_out, loan, record.name)
     return Holding(node, offer.record, offer, held, report, on_release=loan.give_back)
 
@@ -100,7 +107,8 @@ def _publish_folder(
 ) -> Holding:
     if copies or place.rank or (place.world_size or 1) > 1:
         raise InvalidInput(
-            "A folder is served as it is, by one process: leave out `copy`, `dtype` and the ranks"
+            "A folder is served as it is, by one process: leave out `copy`, `delta`, `dtype` and "
+            "the ranks"
         )
     node.listen()
     clock.switch("digests")

@@ -17,11 +17,15 @@ from weightwire.layout.ledger import Ledger
 from weightwire.memory.arena import allocate_for, as_tensors
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import XXH3
+from weightwire.memory.window import digest_blocks
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import show
 from weightwire.storage.origin import Origin
 from weightwire.telemetry import Operation
 from weightwire.transfer import aliasing, claims
+from weightwire.transfer.deltas.history import LastPull
+from weightwire.transfer.deltas.patcher import Patcher
+from weightwire.transfer.deltas.relayed import RelayedPatches
 from weightwire.transfer.fill import Fill
 from weightwire.transfer.folder import Folder, paths_in
 from weightwire.transfer.folder_pull import FolderPull
@@ -101,6 +105,7 @@ class _TensorPull(Job):
         super().__init__(node, sources, options)
         self._staged = staged
         self._already_held: Offer | None = None
+        self._last: LastPull | None = None
 
     def run(self, given: Given | None) -> tuple[Fill, Offer | None]:
         node, sources = self._node, self._sources
@@ -113,7 +118,9 @@ class _TensorPull(Job):
                 sources.close()
                 if self._staged is not None:
                     self._staged.require_fit()
-                return fill, self._announce(fill) if serve else None
+                offer = self._announce(fill) if serve else None
+                self._remember(fill)
+                return fill, offer
 
     def _plan(self, given: Given | None, serve: bool) -> Fill:
         sources = self._sources
@@ -134,6 +141,10 @@ class _TensorPull(Job):
             known = self._already_held.catalog if self._already_held else None
             catalog = sources.catalog(memory.manifest) if known is None else known
         fill = Fill(memory, self._node.pool)
+        if given is not None:
+            kept = RelayedPatches(memory.manifest) if serve and sources.record.base else None
+            fill.patcher = Patcher(kept, fill.mark_dirty)
+            fill.keeps_digests = self._node.archive is not None  # For the next pull's proof.
         if serve:  # Before the slow part of planning, so that all who follow plan at the same time.
             self._admit_followers(fill, catalog)
         exact = given is not None and given.is_module
@@ -146,6 +157,9 @@ class _TensorPull(Job):
         if memory is not None:
             me.manifest = memory.manifest.digest
             self._node.remember_manifest(memory.manifest)  # A relay's is the same.
+            record = self._sources.record
+            last = self._last = self._node.history.last_pull(record.name, memory.manifest)
+            me.has_delta = last is not None and last.was_far and last.version == record.base
         if memory is not None and len(memory.placement.tangled_rows):
             me.manifest = me.id.encode()  # Such rows come first, but a relay would have them last.
         elif serve:
@@ -165,6 +179,8 @@ class _TensorPull(Job):
         is_due = len(tangled) and not fill.ledger.is_done
         rehearsed = aliasing.rehearse(node, sources, fill, tangled) if is_due else None
         sources.cover(fill.ledger)
+        if fill.patcher is not None and not fill.ledger.is_done:
+            self._find_base(fill, fill.patcher)
         sources.relay.accepted.set()
 
         with self._clock.during("publication"):
@@ -180,3 +196,33 @@ class _TensorPull(Job):
                     memory.copy_row(row, rehearsed, place)
             fill.copy_ties()
             self._require_unspoiled()
+
+    def _find_base(self, fill: Fill, patcher: Patcher) -> None:
+        """Only if some source has a delta that pays."""
+        ways = (source.patching for source in self._sources.usable())
+        ways_in = [way for way in ways if way is not None and way.has_patches and way.densest]
+        last, plan = self._last, fill.ledger.plan
+        if ways_in and self._staged is not None:
+            with self._clock.during("staging"), self._options.may_read_into() as may:
+                self._staged.seed(last.content if last else "", may_read=may)
+        if last and last.digests is not None and any(way.knows_misses for way in ways_in):
+            held = (source.manifest for source in self._sources.usable())
+            if not all(plan.supply(manifest).is_verbatim for manifest in held):
+                with self._clock.during("digests"):
+                    intact = digest_blocks(fill.memory, last.kind, self._node.pool) == last.digests
+                patcher.note_proof(plan, last.content, intact)
+
+    def _remember(self, fill: Fill) -> None:
+        record, memory, digests = self._sources.record, fill.memory, None
+        if fill.patcher is None:
+            return
+        if fill.keeps_digests:
+            with self._clock.during("digests"):
+                fill.digest_the_rest()
+            digests = fill.digests
+        was_far = fill.patcher.was_far or bool(self._last and self._last.was_far and not fill.dirty)
+        kind, version = memory.placement.digest_kind, record.name.version
+        last = LastPull(version, record.content, was_far, memory.manifest, kind, digests)
+        self._node.history.note_pull(record.name, last)
+        if self._staged is not None:
+            self._staged.note_full(record.content)

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from weightwire.layout.columns import Ints
-from weightwire.layout.slices import Selection, Slices
+from weightwire.layout.columns import Ints, ints
+from weightwire.layout.slices import Selection, Slices, count_of
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
 from weightwire.memory.cutting import cut, digest_again
 from weightwire.memory.device_buffers import CannotShare, DevicePools
@@ -24,7 +24,7 @@ from weightwire.memory.mapped import CutShort
 from weightwire.memory.window import Window, open_gpu_window, open_window
 from weightwire.protocol import greeting, selections
 from weightwire.protocol.names import show
-from weightwire.protocol.peer_pb2 import Data, Refusal, Reply, Request
+from weightwire.protocol.peer_pb2 import Data, Patches, Refusal, Reply, Request
 from weightwire.settings import Settings
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.relay import Relay
@@ -90,7 +90,7 @@ class Session:
                 self._send_manifest(request.manifest)
             elif kind == "vouch":
                 self._vouch()
-            elif kind in ("read", "digest", "verify", "expect"):
+            elif kind in ("read", "digest", "verify", "expect", "patch"):
                 selection = selections.decode(getattr(request, kind), self.offer.memory.manifest)
                 if not self._is_verified(selection):
                     self.channel.send(Reply(not_yet=self.offer.progress()))
@@ -98,6 +98,8 @@ class Session:
                     self._digest(selection, request.digest_kind)
                 elif kind == "read":
                     self._read(selection, request)
+                elif kind == "patch":
+                    self._patch(selection, request.densest)
                 else:
                     getattr(self, f"_{kind}")(selection)
             else:
@@ -153,6 +155,25 @@ class Session:
                 raise
             if lent:
                 self.channel.receive(Request, greeting.MAX_OPEN_BYTES)
+
+    def _patch(self, selection: Selection, densest: float) -> None:
+        if not densest >= 0:
+            raise ValueError("it names no share of a block")
+        held, count = self.offer.patches, count_of(selection)
+        patches = [None] * count if held is None else held.of(selection, densest)
+        lengths = ints([-1 if patch is None else len(patch) for patch in patches])
+        digests = np.zeros(count, dtype=np.uint64)
+        if not isinstance(selection, Slices):
+            digests = self.offer.digests[selection]
+        elif len((some := selection.take(lengths >= 0)).row):
+            self._require_allocated(some)
+            with ExitStack() as stack:
+                digests[lengths >= 0] = self._gather(some, self._open(stack, some, False)[0])
+        progress = self.offer.progress()
+        head = Patches(lengths=lengths.tobytes(), digests=digests.tobytes(), progress=progress)
+        body = np.frombuffer(b"".join(filter(None, patches)), dtype=np.uint8)
+        runs = ints([(body.ctypes.data, len(body))])[: bool(len(body))]
+        self.transport.send_with(self.channel, Reply(patches=head), runs)
 
     def _open(self, stack: ExitStack, selection: Selection, on_gpu: bool) -> tuple[Window, str]:
         memory, transport, shop, why_not = self.offer.memory, self.transport, self.shop, ""

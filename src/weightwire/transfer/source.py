@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from weightwire.layout.columns import Ints
+from weightwire.layout.columns import Bools, Ints
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.slices import Selection
 from weightwire.memory.digests import Digests
@@ -32,6 +32,32 @@ class Share(NamedTuple):
     max_bytes: int  # In one piece.
 
 
+class Base(NamedTuple):
+    """What the destination has now, for each block or slice that is asked for."""
+
+    digests: Callable[[], Digests]  # Of the source's kind.
+    content: str
+    proven: Bools  # Those that are known to have the bytes of that content id.
+
+
+class Answer(NamedTuple):
+    patches: list[bytes | None]  # `None` for one that must be read whole.
+    digests: Digests | None  # Of the results. With none, it patches only what was proven.
+    nbytes: int  # What it took on the wire.
+
+
+class PatchSource(Protocol):
+    has_patches: bool
+    knows_misses: bool  # It looks at the `Base`, so asking in vain costs nothing on the wire.
+
+    @property
+    def densest(self) -> float:
+        """The share of a block that may have changed, for a patch to pay. 0 if none does."""
+
+    def patches(self, selection: Selection, base: Base) -> Answer:
+        """Raises as `read` does."""
+
+
 class Source(Protocol):
     """Several threads read from it at once. Every failure of its own is a `LinkError`."""
 
@@ -48,6 +74,10 @@ class Source(Protocol):
     reaches_devices: bool
     latency: float  # The shortest round trip seen, in seconds.
     progress: Progress  # What it last said of its own pull.
+
+    @property
+    def patching(self) -> PatchSource | None:
+        """Its way to deltas, if it has one."""
 
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         """Put checked bytes into the window's tensors, calling `writing` first. Returns digests."""

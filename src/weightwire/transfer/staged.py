@@ -17,7 +17,17 @@ class Staged:
     def __init__(self, node: Node, name: Name, into: object, given: Given, timeout: float) -> None:
         self._node, self._into, self._given, self._timeout = node, into, given, timeout
         self._loan = node.staging.borrow(name, "pull")
-        self.buffer = self._loan.slot.mirror(given.rows, given.memory.manifest)
+        slot = self._loan.slot
+        self._had, slot.holds = slot.holds, None
+        self.buffer = slot.mirror(given.rows, given.memory.manifest)
+
+    def seed(self, last_content: str, *, may_read: bool) -> None:
+        """For a delta, the buffer needs the base. It usually still has that from the last step."""
+        if may_read and self._had != (last_content, self.buffer.manifest):
+            self._loan.slot.copy_from(self._given.rows, self.buffer)
+
+    def note_full(self, content: str) -> None:
+        self._loan.slot.holds = content, self.buffer.manifest
 
     def require_fit(self) -> None:
         """Once the buffer is full. It keeps apart what may overlap in the destination."""
@@ -59,5 +69,6 @@ class Staged:
             digests = digest_blocks(memory, kind, self._node.pool)
         clock.switch("publication")
         heir = Offer(offer.record, offer.catalog, memory, digests, whole=offer.whole)
+        heir.patches = offer.take_patches()
         self._node.list_pulled(heir, now=True)
         return heir

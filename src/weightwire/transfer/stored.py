@@ -45,6 +45,7 @@ class StorageSource:
     id = name = transport = "storage"
     progress = Progress()
     takes_long_pieces = False
+    patching = None
 
     def __init__(self, node: Node, origin: Origin, digest_kind: str, timeout: float) -> None:
         self._arguments, self.stored = (node, origin, digest_kind, timeout), origin.open()

@@ -17,7 +17,7 @@ from weightwire.memory.base import Memory
 from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Holder
-from weightwire.protocol.peer_pb2 import Data
+from weightwire.protocol.peer_pb2 import Data, Reply
 from weightwire.transport.channel import Channel, LinkError
 
 
@@ -70,6 +70,10 @@ class Transport(ABC):
 
         Returns why they took a slower way than the transport's name promises, if they did.
         """
+
+    def send_with(self, channel: Channel, reply: Reply, runs: Ints) -> None:
+        """The holder's side: a reply that these bytes follow on the channel."""
+        channel.send(reply, runs)
 
     def part_with(self, channel: Channel) -> None:  # noqa: B027
         """The reader's side: this pull will read no more over the channel."""

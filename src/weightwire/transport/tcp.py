@@ -3,6 +3,7 @@
 import socket
 
 from weightwire.addresses import parse_address
+from weightwire.layout.columns import Ints
 from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Holder
@@ -34,12 +35,15 @@ class TcpTransport(Transport):
         return dial_tcp(holder.address, patience)
 
     def send(self, channel: Channel, data: Data, window: Window) -> None:
+        self.send_with(channel, Reply(data=data), window.runs)
+
+    def send_with(self, channel: Channel, reply: Reply, runs: Ints) -> None:
         if self._throttle is None:
-            channel.send(Reply(data=data), window.runs)
+            channel.send(reply, runs)
             return
-        channel.send(Reply(data=data))
-        for runs in self._throttle.pace(window.runs):
-            channel.send_runs(runs)
+        channel.send(reply)
+        for part in self._throttle.pace(runs):
+            channel.send_runs(part)
 
     def receive(self, channel: Channel, data: Data, landing: Landing) -> None:
         for part in landing:

@@ -258,7 +258,8 @@ class Rank:
     def _set_asleep(self, is_asleep: bool) -> None:
         self.is_asleep = is_asleep
         if self._context is not None:
-            self._context.weights.is_asleep = is_asleep
+            with self._context.weights.falling_asleep:
+                self._context.weights.is_asleep = is_asleep
 
     def _lose(self, why: str) -> None:
         self.problem = why

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -140,10 +141,13 @@ class Supply(Client):
         version: Version,
         into: Mapping[str, Any],
         *,
-        staged: bool = False,
+        staged_beside: Callable[[], AbstractContextManager[bool]] | None = None,
         timeout: float | None = None,
     ) -> Holding:
-        options = Options(cast=True, staged=staged, serve=True, timeout=self._seconds(timeout))
+        """A staged one is told when it may read the model, for the base of a delta."""
+        options = Options(cast=True, staged=False, serve=True, timeout=self._seconds(timeout))
+        if staged_beside is not None:
+            options = options._replace(staged=True, may_read_into=staged_beside)
         with operation("pull", "discovery", version.name) as clock:
             holding = pull(self.node, version.name, version.origin, into, options, clock)
         if (proof := proof_of(holding)) and proof.record.content != version.content:

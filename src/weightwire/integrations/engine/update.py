@@ -172,8 +172,10 @@ class Update:
                 else:
                     into = plan.views(live or {}, names)
                 if into:
-                    staged, timeout = self._mirror is None, self._timeout
-                    holding = context.supply.fill(version, into, staged=staged, timeout=timeout)
+                    beside = self._weights.if_awake if self._mirror is None else None
+                    holding = context.supply.fill(
+                        version, into, staged_beside=beside, timeout=self._timeout
+                    )
                     self._fetched.append(_Fetched(holding, names, into))
                     self.outcome.add(holding.report, self.outcome.form)
             on_failure.pop_all()

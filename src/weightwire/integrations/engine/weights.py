@@ -1,5 +1,6 @@
 """A loaded model's memory: where its tensors are, and what post-processing made of them."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -35,6 +36,7 @@ class Weights:
         self.was_written = False
         """By the engine itself, since the last update was planned."""
         self.is_tracing = self.is_asleep = False
+        self.falling_asleep = threading.Lock()
         self.unprocessed: Snapshot = []
         self.loaded: Snapshot = []
         self._first: Snapshot = []
@@ -73,6 +75,12 @@ class Weights:
             and plan.covered == self.plan.covered
             and self._processed.isdisjoint(plan.covered)
         )
+
+    @contextmanager
+    def if_awake(self) -> Iterator[bool]:
+        """For another thread to read the weights. The engine does not fall asleep meanwhile."""
+        with self.falling_asleep:
+            yield not self.is_asleep
 
     @contextmanager
     def watched(self) -> Iterator[Seen]:

@@ -30,6 +30,7 @@ class StockSource:
     progress = Progress()
     max_piece_bytes = MAX_SLOT_BYTES
     takes_long_pieces = False
+    patching = None
     portion_bytes = 0
     latency = 0.0
 
