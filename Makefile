@@ -17,7 +17,7 @@ SHARING = tests/services/test_sharing.py
 PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-engines bench-caches bench-modelexpress bench-gpu
+.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
 
 all: proto docs
 
@@ -42,7 +42,7 @@ test-storage: $(READY) .services/ready
 	$(RUN) -m pytest -m "not gpu" $(SHARING)
 
 # The example under Ray can take longer than the usual limit when it shares the cores.
-test-rl: .venv/ready-rl
+test-rl: .venv/ready-rl .services/ready
 	$(RUN) -m pytest -o faulthandler_timeout=600 -m "not gpu" tests/rl
 
 # The stock client looks for a route to a public address unless told otherwise, so it gets none.
@@ -93,6 +93,12 @@ bench-swarm: $(READY) $(if $(filter --no-baselines --redraw --modelexpress%,$(AR
 
 bench-storage: $(READY) .services/ready .venv-loaders/ready
 	$(RUN) -m benchmarks.storage $(ARGS)
+
+bench-deltas: $(READY)
+	$(RUN) -m benchmarks.deltas $(ARGS)
+
+bench-finetune: $(READY)
+	$(RUN) -m benchmarks.deltas.finetune $(ARGS)
 
 bench-engines: $(READY) engines
 	$(RUN) -m tests.engines.support.download

@@ -3,61 +3,37 @@
 from itertools import product
 from statistics import median
 
+from benchmarks.rows import LEAST, MOST, bytes_row, median_of, say_rows, time_row
 from benchmarks.storage import race, sharing
 from benchmarks.storage.rig import ORIGIN
 from weightwire.cli.output import say
 from weightwire.telemetry import format_bytes
 
-_MOST, _LEAST = "At most", "At least"
 _FULL = 0.9
-
-
-def _seconds(records):
-    return median(record["seconds"] for record in records)
-
-
-def _row(measure, figure, baseline, ratio, sense=None, target=None, digits=2):
-    shown = f"{ratio:.{digits}f}"
-    if sense and not (ratio <= target if sense == _MOST else ratio >= target):
-        shown = f"**{shown}, missed**"
-    return measure, figure, baseline, shown, f"{sense} {target:g}" if sense else ""
-
-
-def _bytes_row(measure, ours, baseline, *target):
-    return _row(
-        measure, format_bytes(ours), format_bytes(baseline), ours / baseline, *target, digits=3
-    )
 
 
 def _origin_row(measure, records, *target, baseline=None):
     sent = median(record["hosts"][ORIGIN.name]["sent"] for record in records)
-    return _bytes_row(measure, sent, baseline or records[0]["nbytes"], *target)
-
-
-def _time_row(measure, records, baseline, sense=None, target=None):
-    """The ratio is of times under a ceiling, and otherwise of rates."""
-    ours, theirs = _seconds(records), _seconds(baseline)
-    ratio = ours / theirs if sense == _MOST else theirs / ours
-    return _row(measure, f"{ours:.2f} s", f"{theirs:.2f} s", ratio, sense, target)
+    return bytes_row(measure, sent, baseline or records[0]["nbytes"], *target)
 
 
 def _fleet(trials):
     alone, together, who = trials["alone"], trials["together"], f"{sharing.FLEET} replicas"
     yield _origin_row("One replica: origin bytes, against the model", alone)
-    yield _origin_row(f"{who}: origin bytes, against the model", together, _MOST, 1.05)
-    yield _time_row(f"{who}: time, against one", together, alone, _MOST, 1.3)
+    yield _origin_row(f"{who}: origin bytes, against the model", together, MOST, 1.05)
+    yield time_row(f"{who}: time, against one", together, alone, MOST, 1.3)
 
 
 def _hosts(trials):
     alone, together, who = trials["alone"], trials["together"], f"{sharing.HOSTS} throttled hosts"
-    yield _time_row(f"{who}: rate, against one", together, alone, _LEAST, 3)
+    yield time_row(f"{who}: rate, against one", together, alone, LEAST, 3)
     yield _origin_row(f"{who}: origin bytes, against the model", together)
 
 
 def _quickest(trials, source, name):
     """The trial with this loader's best settings."""
     own = (trial for trial in trials if trial.startswith(f"{source}, {name}, "))
-    return min(own, key=lambda trial: _seconds(trials[trial]))
+    return min(own, key=lambda trial: median_of(trials[trial]))
 
 
 def _load(trials):
@@ -65,16 +41,16 @@ def _load(trials):
         ours = trials[f"{source}, {race.WEIGHTWIRE}"]
         theirs = {name: trials[_quickest(trials, source, name)] for name in race.KINDS}
         about = f"{format_bytes(ours[0]['nbytes'])} from {source}: rate, against"
-        best, *others = sorted(theirs, key=lambda name: _seconds(theirs[name]))
-        yield _time_row(f"{about} {best}, the best", ours, theirs[best], _LEAST, 1)
+        best, *others = sorted(theirs, key=lambda name: median_of(theirs[name]))
+        yield time_row(f"{about} {best}, the best", ours, theirs[best], LEAST, 1)
         for name in others:
-            yield _time_row(f"{about} {name}", ours, theirs[name])
+            yield time_row(f"{about} {name}", ours, theirs[name])
 
 
 def _tp(trials):
     alone, who = trials["alone"], f"TP={sharing.RANKS}"
     measure = f"{who}, all ranks: origin bytes, against the model"
-    yield _origin_row(measure, trials["together"], _MOST, 1.1)
+    yield _origin_row(measure, trials["together"], MOST, 1.1)
     measure = f"{who}, one rank alone: origin bytes, against its own"
     yield _origin_row(measure, alone, baseline=alone[0]["wanted"][0])
 
@@ -85,7 +61,7 @@ def _memory(trials):
         who = "one reader" if ranks == 1 else f"worst rank of TP={ranks}"
         peak = median(max(one["extra_memory"] for one in record["readers"]) for record in records)
         measure = f"{size}, {who}: peak extra memory, against `buffer_bytes`"
-        yield _bytes_row(measure, peak, sharing.BUFFER_BYTES, _MOST, 1)
+        yield bytes_row(measure, peak, sharing.BUFFER_BYTES, MOST, 1)
 
 
 _ROWS = {"fleet": _fleet, "hosts": _hosts, "load": _load, "tp": _tp, "memory": _memory}
@@ -111,12 +87,7 @@ def _remarks(parts):
 def say_results(results):
     failed = results["failed"]
     parts = {part: trials for part, trials in results["parts"].items() if part not in failed}
-    say("| Measure | weightwire | Baseline | Ratio | Target |")
-    say("|---|---|---|---|---|")
-    for part, trials in parts.items():
-        for row in _ROWS[part](trials):
-            say(f"| {' | '.join(row)} |")
-    say("")
+    say_rows(row for part, trials in parts.items() for row in _ROWS[part](trials))
     say(f"- Each figure is the median of its rounds, of which there were {results['rounds']}.")
     for line in _remarks(parts):
         say(f"- {line}")
