@@ -42,17 +42,19 @@ def engine(site, checkpoint):
 
 
 @pytest.mark.quick
-def test_an_fsdp2_trainer_takes_it_to_a_b_and_a_and_then_it_passes_a_on(
+def test_an_fsdp2_trainer_takes_it_to_a_b_by_a_delta_and_a_and_then_it_passes_a_on(
     site, checkpoint, engine, tmp_path
 ):
     addresses = engine.addresses()
     assert len(addresses[0]) > 10
     with fsdp_trainer(site, checkpoint, tmp_path) as step:
-        a, b = step("a"), step("b")
+        a, b = step("a"), step("b", share=0.05)
         for weights in (a, b, a):
             report = update(engine, weights)
             assert (report.state, report.version) == ("serving", weights.version)
             assert sources(engine) == {"fsdp"}
+            (load,) = loads(engine)
+            assert (0 < load["wire_bytes"] < 0.1 * weights.nbytes) == (weights is b)
             assert_runs(engine, weights)
             assert engine.tokens() == weights.tokens, "from the prefix cache"
             assert engine.addresses() == addresses

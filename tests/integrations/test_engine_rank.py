@@ -125,6 +125,25 @@ def test_every_way_to_the_weights_equals_a_plain_load(site_of, name):
             assert addresses(rank.engine.model) == before
 
 
+@pytest.mark.parametrize("kind", [quirks.PaddedVocabulary, Repacks])
+def test_a_rank_takes_deltas_from_the_version_that_it_started_at(site_of, monkeypatch, kind):
+    monkeypatch.setenv("WEIGHTWIRE_TRANSPORT", "tcp")
+    site = site_of(kind, kind)
+    weights = weights_for(site.kinds, 1)
+    site.trainer.publish(site.model, "a", weights, delta=True)
+    rank = site.start("a")
+    for first, version in enumerate("bc"):
+        for tensor in weights.values():
+            tensor.view(-1)[first::100] += 1
+        site.trainer.publish(site.model, version, weights, delta=True)
+        site.apply(rank, version)
+        site.check(rank, weights)
+        load = rank.outcome.as_json()
+        # A model that was post-processed has the checkpoint's bytes only after its first update.
+        if kind is not Repacks or version == "c":
+            assert 0 < load["wire_bytes"] < 0.05 * load["nbytes"]
+
+
 def test_ranks_take_only_their_shares_from_peers_of_another_layout(site_of):
     site = site_of(Fused, quirks.Interleaved, quirks.TransposedExperts, quirks.MappedExperts)
     whole = site.start()

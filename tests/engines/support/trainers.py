@@ -23,31 +23,34 @@ class FsdpRank:
         self.model, self.whole = loaded(folder), loaded(folder)
         for module in (*self.model.model.layers, self.model):
             fully_shard(module, mesh=mesh)
-        self.client = ww.connect(server, name="fsdp")
+        self.client = ww.connect(server, name="fsdp", transport="tcp")  # Deltas need a link.
 
-    def step(self, model, version, folder):
-        """Trains, and publishes. What it saves in `folder` comes from torch's own gather."""
+    def step(self, model, version, folder, share):
+        """Trains this share of the values, and publishes. `folder` gets torch's own gather."""
         import torch
 
         from tests.support.tiny_models import TOKENS
         from weightwire.integrations.transformers import shards
 
         self.model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+        generator = torch.Generator().manual_seed(0)
+        for gradient in (parameter.grad.to_local() for parameter in self.model.parameters()):
+            gradient *= torch.rand(gradient.shape, generator=generator) < share
         torch.optim.Adam(self.model.parameters(), lr=0.05).step()
         self.model.zero_grad()
         state = {name: tensor.full_tensor() for name, tensor in self.model.state_dict().items()}
         if os.environ["RANK"] == "0":
             self.whole.load_state_dict(state)
             self.whole.save_pretrained(folder)
-        self.client.publish(model, version, shards(self.model), copy=True)
+        self.client.publish(model, version, shards(self.model), delta=True)
 
 
 @contextmanager
 def fsdp_trainer(site, weights, folder):
     """Gives a function that takes a step, and returns the `Weights` that it has published."""
 
-    def step(version):
-        call_all(ranks, "step", weights.model, version, str(folder / version))
+    def step(version, share=1):
+        call_all(ranks, "step", weights.model, version, str(folder / version), share)
         return site.saved(weights.model, version, folder / version)
 
     with ExitStack() as stack:
