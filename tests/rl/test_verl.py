@@ -63,8 +63,8 @@ def driver(folder):
 def update(driver, folder):
     """Train to new weights and update. If that succeeds, check what the workers have."""
 
-    def update(step, workers=(0, 1), expect=lambda name, tensor: tensor, **how):
-        model = Policy()
+    def update(step, workers=(0, 1), expect=lambda name, tensor: tensor, model=None, **how):
+        model = model or Policy()
         model.shift.random_(1000)
         save_file(model.state_dict(), folder / "trained")
         if error := driver.call("update", str(folder / "trained"), step, workers, **how):
@@ -110,6 +110,17 @@ def test_a_named_coordinator_and_a_cast(driver, update):
     assert version.startswith("step-5-") and holders == 0
 
 
+def test_deltas_reach_a_worker_that_has_the_last_version_and_a_new_one_gets_all(driver, update):
+    driver.call("configure", {**PATIENT, "delta": True, "transport": "tcp"})
+    model = Policy()
+    assert update(1, [0], model=model) is None
+    for parameter in model.parameters():
+        parameter.data.view(-1)[::100] += 1
+    assert update(2, [0, 1], model=model) is None
+    assert 0 < driver.call("pulled_share", 0) < 0.05
+    assert driver.call("pulled_share", 1) > 0.95
+
+
 def test_two_jobs_share_a_coordinator_and_a_step(driver):
     received, again = driver.call("two_jobs_at_once", driver.call("serve"))
     assert received == [{"w": [0]}, {"w": [1]}]
@@ -141,6 +152,7 @@ def test_a_rank_that_fails_still_joins_the_collectives(driver, update):
         ({"dtype": "int8"}, "weightwire.dtype='int8' is invalid"),
         ({"dtype": ["bfloat16"]}, "weightwire.dtype=.* is invalid"),
         ({"spread": "no"}, "expected true or false"),
+        ({"delta": 1}, "weightwire.delta=1 is invalid"),
         ({"device": "gpu"}, "expected cpu, cuda"),
         ({"peers": "127.0.0.1:9"}, "unset `peers`"),
     ],

@@ -120,6 +120,8 @@ class Adapter(BaseRollout):
         model.load_state_dict(tensors)
         with torch.no_grad():
             save_file({**tensors, "logits": model(TOKENS)}, self.path)
+        for tensor in tensors.values():  # They are the rollout's own.
+            tensor.zero_()
 
     async def resume(self, tags): ...
 
@@ -141,6 +143,10 @@ class Rollout(CheckpointEngineWorker):
 
     def pid(self):
         return os.getpid()
+
+    def pulled_share(self):
+        report = self.checkpoint_engine._mirror._holding.report
+        return report.wire_bytes / report.nbytes
 
     async def outcome(self):
         while self.adapter.outcome is None:
@@ -205,6 +211,10 @@ class Job:
     def outcome(self, worker):
         """How many tensors a worker got in the last update, and its error. Waits for its end."""
         return ray.get(self.workers[worker].outcome.remote())
+
+    def pulled_share(self, worker):
+        """Of the model, in a worker's last update with `delta`."""
+        return ray.get(self.workers[worker].pulled_share.remote())
 
     def have_drained(self):
         return ray.get([trainer.has_drained.remote() for trainer in self.trainers])

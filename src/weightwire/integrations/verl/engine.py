@@ -18,6 +18,7 @@ from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 import weightwire as ww
 from weightwire.errors import InvalidInput
 from weightwire.integrations.verl.hook import hooks_moved
+from weightwire.integrations.verl.mirror import Mirror, copies_of
 from weightwire.integrations.verl.shares import Named, outline_names, require_one_outline, share_of
 from weightwire.memory.accelerator import available_kind
 
@@ -61,6 +62,7 @@ class WeightwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc, unused
         self._connected: tuple[Mapping[str, str], ww.Client] | None = None
         self._update: _Update | None = None
         self._holding: ww.Holding | None = None
+        self._mirror = Mirror()
 
     def prepare(self) -> dict[str, Any]:
         self.finalize()  # In case the last update failed.
@@ -113,6 +115,7 @@ class WeightwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc, unused
                     world_size=update.holders,
                     run=update.id,
                     dtype=self._options.dtype,
+                    delta=self._options.delta,
                 )
         finally:
             deque(weights, maxlen=0)  # The other ranks would hang in its collectives.
@@ -125,9 +128,15 @@ class WeightwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc, unused
         outlines = outline_names(update.holders)
         require_one_outline(await asyncio.to_thread(dict, update.client.stream(*name, outlines)))
 
-        # `stream` picks the GPU here, on the thread whose current device verl has set.
-        stream = update.client.stream(*name, device=self._options.device or available_kind())
-        skipped = set(outlines)
+        # The GPU is picked on this thread, whose current device verl has set.
+        device, skipped = self._options.device or available_kind(), set(outlines)
+        if self._options.delta:
+            holding = await asyncio.to_thread(self._mirror.pull, update.client, *name)
+            for named in copies_of(holding, device):
+                if named[0] not in skipped:
+                    yield named
+            return
+        stream = update.client.stream(*name, device=device)
         while ready := await asyncio.to_thread(_next_few, stream):
             while ready:
                 if (named := ready.popleft())[0] not in skipped:

@@ -17,6 +17,7 @@ _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch
 class Options(NamedTuple):
     model: str
     spread: bool
+    delta: bool
     device: str | None
     dtype: dict[str, torch.dtype | None]
     server: str | None  # None if the job runs its own.
@@ -28,8 +29,8 @@ class Options(NamedTuple):
         """Refuses what is wrong when the job starts, and not at its first update."""
         settings = {name: value for name, value in engine_kwargs.items() if value is not None}
         model = check_text("model", settings.pop("model", "verl"))
-        if not isinstance(spread := settings.pop("spread", True), bool):
-            raise _invalid("spread", spread, "expected true or false")
+        spread = _flag("spread", settings.pop("spread", True))
+        delta = _flag("delta", settings.pop("delta", False))
         device, dtype = _device(settings.pop("device", None)), _casts(settings.pop("dtype", None))
         gathered = Settings.gather(settings)
         if gathered.peers:
@@ -40,7 +41,7 @@ class Options(NamedTuple):
         # The very default, and not an equal address, shows that nothing names one.
         is_named = gathered.server is not Settings.server or os.environ.get("WEIGHTWIRE_SERVER")
         server = str(gathered.server) if is_named else None
-        return cls(model, spread, device, dtype, server, gathered.host, settings)
+        return cls(model, spread, delta, device, dtype, server, gathered.host, settings)
 
     def listen(self) -> str:
         """Where the job's own coordinator listens: an address that Ray's other nodes reach."""
@@ -50,6 +51,12 @@ class Options(NamedTuple):
 
         ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
         return str(Address(ip.strip("[]"), 0))
+
+
+def _flag(option: str, given: object) -> bool:
+    if not isinstance(given, bool):
+        raise _invalid(option, given, "expected true or false")
+    return given
 
 
 def _device(given: object) -> str | None:
