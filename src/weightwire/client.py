@@ -18,10 +18,11 @@ from weightwire.transfer.describe import describe
 from weightwire.transfer.fetch import fetch, pin_files
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.job import Options
+from weightwire.transfer.listing import list_versions, retire
 from weightwire.transfer.node import Node
 from weightwire.transfer.publish import Place, publish
 from weightwire.transfer.pull import pull
-from weightwire.transfer.results import VersionInfo, operation, version_info
+from weightwire.transfer.results import VersionInfo, operation
 from weightwire.transfer.stream import stream
 from weightwire.transfer.waits import wait_for_version
 
@@ -155,8 +156,7 @@ class Client:
 
     def versions(self, model: str) -> list[VersionInfo]:
         """A model's versions, oldest first, and then those that still lack ranks."""
-        listed = self._node.directory.list(check_text("model", model), self._settings.timeout)
-        return [version_info(version) for version in listed if not version.record.name.variant]
+        return list_versions(self._node, check_text("model", model))
 
     def wait(self, model: str, after: str | None = None, *, timeout: float | None = None) -> str:
         """The newest complete version that is later than `after`."""
@@ -167,8 +167,7 @@ class Client:
 
     def retire(self, model: str, version: str) -> None:
         """Free a version's name, in all its variants. Its holders never match the name again."""
-        name = checked_name(model, version)
-        self._node.directory.retire(name.model, name.version, self._settings.timeout)
+        retire(self._node, checked_name(model, version))
 
     def close(self) -> None:
         """Release every holding, waiting up to the `timeout` setting for their readers."""

@@ -330,6 +330,12 @@ class Settings:
     cache_bytes: int = _setting(
         0, _cache_bytes, "half of that disk", "The limit on the size of `cache_dir`."
     )
+    archive: str = _setting(
+        "",
+        _path,
+        "none",
+        "Where `save` writes, and every verb also looks: a folder, or `s3://`, `gs://` or `az://`.",
+    )
     compile_caches: tuple[str, ...] = _setting(
         (),
         _compile_caches,

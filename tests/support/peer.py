@@ -41,6 +41,18 @@ class Peer:
             model, "1", state, rank=rank, world_size=world_size, run="a"
         )
 
+    def save_until_killed(self, model, version):
+        """It stops in the middle of its first file."""
+        from tests.support import steps
+        from weightwire.storage.archive.writing import Shards
+
+        def one_batch(shards, blocks, copies=Shards.copies):
+            yield next(copies(shards, blocks))
+            time.sleep(100)
+
+        Shards.copies = one_batch
+        self.client.publish(model, version, steps.weights(rows=3000)).save()
+
     def load(self, uri, **options):
         self.holding = self.client.load(uri, **options)
         return self._summary()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from tests.support.layouts import assert_same_bytes, noise
-from tests.support.sharding import shards_in
+from tests.support.sharding import part, shards_in
 
 BLOCK = 512 << 10
 
@@ -27,6 +27,14 @@ def stepped(tensors, seed, share=0.01):
             moves = random.choice([-3, -2, -1, 1, 2, 3], len(at)).astype(words.dtype)
             words[at] = words[at] ^ 1 if tensor.dtype == torch.bool else words[at] + moves
     return result
+
+
+def copy_of(tensors):
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def cut(tensors, dim, parts, which):
+    return {name: part(t, (min(dim, t.ndim - 1), parts, which)) for name, t in tensors.items()}
 
 
 def nbytes(tensors):

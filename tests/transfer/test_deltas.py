@@ -12,8 +12,17 @@ import torch
 import weightwire as ww
 from tests.support.devices import DEVICE_PAIRS, passing_tensors_on, torch_device
 from tests.support.layouts import assert_same_bytes, blank_like, noise, raw, views
-from tests.support.sharding import part, published
-from tests.support.steps import BLOCK, assert_exact, assert_was_delta, nbytes, stepped, weights
+from tests.support.sharding import published
+from tests.support.steps import (
+    BLOCK,
+    assert_exact,
+    assert_was_delta,
+    copy_of,
+    cut,
+    nbytes,
+    stepped,
+    weights,
+)
 from weightwire.fabric import payoff
 from weightwire.layout.dtypes import DTYPES
 from weightwire.memory.slots import Slot
@@ -29,14 +38,6 @@ THIRD = stepped(SECOND, 2)
 @pytest.fixture
 def far(connect):
     return lambda **settings: connect(transport="tcp", **settings)
-
-
-def copy_of(tensors):
-    return {name: tensor.clone() for name, tensor in tensors.items()}
-
-
-def cut(tensors, dim, parts, which):
-    return {name: part(t, (min(dim, t.ndim - 1), parts, which)) for name, t in tensors.items()}
 
 
 def offer_step(trainer, model, before=FIRST, after=SECOND):
@@ -97,7 +98,8 @@ def test_strided_destinations_keep_the_bytes_around_them(connect, far, model):
 @pytest.mark.parametrize(("share", "sent"), [(0, 0), (1, nbytes(FIRST))])
 def test_a_step_that_changes_nothing_or_everything(connect, far, model, share, sent):
     offer_step(connect(), model, FIRST, after := stepped(FIRST, 1, share))
-    assert far().pull(model, "2", into := copy_of(FIRST)).report.wire_bytes == sent
+    into = copy_of(FIRST)
+    assert far().pull(model, "2", into).report.wire_bytes == sent
     assert_same_bytes(into, after)
 
 

@@ -162,7 +162,7 @@ _RL = (
     ),
     Row(
         ("MX_WEIGHT_PAYLOAD_FORMAT", "MX_REFIT_CHECKPOINT_DIR"),
-        "Deltas and checkpoints through storage are not supported yet: tensors travel whole.",
+        "Use `publish(delta=True)` and the `archive` setting, which have a format of their own.",
         lacks=_unless("full_tensor"),
         way_out="keep the stock client where you need them",
     ),

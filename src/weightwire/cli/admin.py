@@ -14,6 +14,8 @@ from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import checked_name, show
 from weightwire.protocol.peer_pb2 import Open
 from weightwire.settings import Settings, timeout_argument
+from weightwire.storage.archive.versions import Archive
+from weightwire.storage.effort import Effort
 from weightwire.transfer.handshake import is_about_token, run_errand
 from weightwire.transport.channel import LinkError
 from weightwire.transport.tcp import NobodyListens
@@ -43,9 +45,17 @@ def show_status(server: str | None, as_json: bool) -> None:
         say_table(table)
 
 
-def retire_version(server: str | None, model: str, version: str) -> None:
-    settings, name = Settings.gather({"server": server}), checked_name(model, version)
-    if not any(v.record.name.version == version for v in listed_versions(settings, model)):
+def retire_version(server: str | None, archive: str | None, model: str, version: str) -> None:
+    settings = Settings.gather({"server": server, "archive": archive})
+    name, effort = checked_name(model, version), Effort(_PATIENCE_SECONDS, settings.stall_timeout)
+    was_archived = settings.archive and Archive(settings.archive).retire(model, version, effort)
+    try:
+        listed = listed_versions(settings, model)
+    except Unavailable as error:
+        if not was_archived:
+            raise
+        return say(f"Retired {show(name)} in the archive alone. {error}.")
+    if not (was_archived or any(v.record.name.version == version for v in listed)):
         raise NotFound(f"There is no {show(name)}: `weightwire status` lists those that there are")
     with closing(DirectoryClient(settings)) as directory:
         directory.retire(model, version, _PATIENCE_SECONDS)

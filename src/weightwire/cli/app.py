@@ -16,6 +16,8 @@ app = typer.Typer(
 )
 cache = typer.Typer(help="Look after the disk cache that `seed` fills.", no_args_is_help=True)
 app.add_typer(cache, name="cache")
+archive = typer.Typer(help="Look after the versions that `save` has written.", no_args_is_help=True)
+app.add_typer(archive, name="archive")
 
 _URI_HELP = "A folder, a file, a Hub model, or an s3://, gs:// or az:// address."
 Revision = Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")]
@@ -28,6 +30,16 @@ Exclude = Annotated[
 CacheDir = Annotated[
     str | None, typer.Option(metavar="DIR", help="The cache.", show_default="~/.cache/weightwire")
 ]
+ArchiveUri = Annotated[
+    str | None,
+    typer.Option(
+        "--archive",
+        metavar="URI",
+        help="A folder, or an s3://, gs:// or az:// address.",
+        show_default="WEIGHTWIRE_ARCHIVE",
+    ),
+]
+OneModel = Annotated[str | None, typer.Argument(help="Only this one.")]
 Server = Annotated[
     str | None,
     typer.Option(metavar="HOST:PORT", help="The coordinator.", show_default="localhost:8001"),
@@ -154,7 +166,7 @@ def remove(
 
 @cache.command()
 def verify(
-    model: Annotated[str | None, typer.Argument(help="Only this one.")] = None,
+    model: OneModel = None,
     version: Annotated[str | None, typer.Argument(help="Or its first characters.")] = None,
     cache_dir: CacheDir = None,
     json: Json = False,
@@ -163,6 +175,67 @@ def verify(
     from weightwire.cli.files import verify_entries
 
     verify_entries(cache_dir, model, version, json)
+
+
+@archive.command("list")
+def list_archive(model: OneModel = None, uri: ArchiveUri = None, json: Json = False) -> None:
+    """List its complete versions, oldest first."""
+    from weightwire.cli.archive import list_versions
+
+    list_versions(uri, model, json)
+
+
+@archive.command("verify")
+def verify_archive(
+    model: OneModel = None, version: OneModel = None, uri: ArchiveUri = None, json: Json = False
+) -> None:
+    """Rebuild every version, and compare it with the digests from when it was published."""
+    from weightwire.cli.archive import verify_versions
+
+    verify_versions(uri, model, version, json)
+
+
+@archive.command()
+def prune(
+    keep: Annotated[int, typer.Option(min=0, metavar="N", help="How many of each model's stay.")],
+    model: OneModel = None,
+    grace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Files of no version stay this long. It must exceed the longest save.",
+            show_default="a day",
+        ),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    uri: ArchiveUri = None,
+    json: Json = False,
+) -> None:
+    """Remove all but the last versions, and the bases that those need."""
+    from weightwire.cli.archive import prune_versions
+
+    prune_versions(uri, model, keep, grace, dry_run, json)
+
+
+@archive.command()
+def export(
+    model: str,
+    version: str,
+    to: Annotated[str, typer.Option(metavar="DIR", help="A folder that has no weights yet.")],
+    files_from: Annotated[
+        str | None,
+        typer.Option(metavar="URI", help="A checkpoint whose config and tokenizer to copy."),
+    ] = None,
+    file_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of each file.", show_default="5GB")
+    ] = None,
+    uri: ArchiveUri = None,
+    json: Json = False,
+) -> None:
+    """Write a version as an ordinary Hugging Face checkpoint."""
+    from weightwire.cli.archive import export_version
+
+    export_version(uri, model, version, to, files_from, file_size, json)
 
 
 @app.command()
@@ -174,11 +247,11 @@ def status(server: Server = None, json: Json = False) -> None:
 
 
 @app.command()
-def retire(model: str, version: str, server: Server = None) -> None:
-    """Stop offering a version, and free its name."""
+def retire(model: str, version: str, server: Server = None, uri: ArchiveUri = None) -> None:
+    """Stop offering a version, and free its name, in the archive too."""
     from weightwire.cli.admin import retire_version
 
-    retire_version(server, model, version)
+    retire_version(server, uri, model, version)
 
 
 @app.command()

@@ -8,12 +8,12 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-import xxhash
 from cachetools import LRUCache
 
 from weightwire.coordinator.keys import key_of, rank_key
 from weightwire.coordinator.stores.base import Store
 from weightwire.protocol import coordinator_pb2 as pb
+from weightwire.protocol.names import ranks_content
 
 
 class Rivalled(Exception):
@@ -86,8 +86,7 @@ def record_of(run: Sequence[pb.AnnounceRequest]) -> pb.Record:
     record = _outline(run)
     for each in run:
         record.shares.add(manifest=each.holder.manifest, content=each.holder.rank.content)
-    contents = " ".join(share.content for share in record.shares)
-    record.content = f"ranks:{xxhash.xxh3_128_hexdigest(contents.encode())}"
+    record.content = ranks_content(share.content for share in record.shares)
     return record
 
 

@@ -1,4 +1,4 @@
-"""A patch: how one run of words differs from what it was. Part of the wire protocol and the archive.
+"""A patch: how one run of words differs from what it was. It is sent, and it is archived.
 
 A word is an element, or half of a 16-byte one, taken as an unsigned little-endian integer. So NaNs
 and -0.0 are numbers like any other. An empty patch says that nothing changed. Any other is a list
@@ -35,7 +35,7 @@ _IN_ONE_CALL = "multi_compress_to_buffer" in zstandard.backend_features  # Not i
 class Changes(NamedTuple):
     """Those of several runs, run after run, and in rising order within each."""
 
-    count: Ints  # For each run.
+    counts: Ints  # For each run.
     at: Ints  # The number of the word, plus its run's base.
     diff: NDArray[Any]  # Unsigned, and as wide as a word.
 
@@ -70,7 +70,9 @@ def encode(changes: Changes, bases: Ints) -> list[bytes]:
     zigzag = (signed << 1) ^ (signed >> (8 * word - 1))
     used = np.bitwise_or.reduceat(zigzag, firsts).view(np.uint8).reshape(-1, word)
     columns = zigzag.view(np.uint8).reshape(-1, word)
-    planes = [columns[:, n].copy().data if used[:, n].any() else b"" for n in range(word)]
+    planes: list[Any] = [
+        columns[:, n].copy().data if used[:, n].any() else b"" for n in range(word)
+    ]
 
     stops, plain = (marks[ends - 1] + 1).tolist(), []
     table = zip([0, *stops], stops, firsts.tolist(), ends.tolist(), used.tolist(), strict=False)
@@ -152,7 +154,9 @@ def _unpack(parts: Sequence[_Frames], word: int, lengths: Ints, bases: Ints) -> 
         if frame
     ]
     plain = iter(_decompress(sized))
-    unpacked = [[next(plain) if frame else None for frame in each.frames] for each in parts]
+    unpacked: list[list[Any]] = [
+        [next(plain) if frame else None for frame in each.frames] for each in parts
+    ]
 
     steps = np.frombuffer(b"".join(frames[0] for frames in unpacked), dtype=np.uint8)
     is_mark, lasts = steps != _FURTHER, np.cumsum([each.steps for each in parts]) - 1

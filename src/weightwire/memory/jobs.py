@@ -19,6 +19,10 @@ def place_in_job() -> tuple[int, int]:
     return 0, 1
 
 
+def is_run_of_job(run: str) -> bool:
+    return run in _runs.values()
+
+
 def run_of_job() -> str:
     """A nonce that the first rank to ask leaves in the job's store, for the others to find."""
     if (run := _runs.get(world := dist.group.WORLD)) is None:

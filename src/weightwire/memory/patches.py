@@ -1,6 +1,7 @@
 """Making patches from two copies of some runs, and applying them in place."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def diff_runs(
 ) -> list[bytes | None]:
     """`None` for a run that has more than `densest` of its words changed.
 
-    Runs that are under 64 bytes apart in both copies are compared in one go, with what lies between.
+    Runs under 64 bytes apart in both copies are compared in one go, with what lies between.
     """
     patches: list[bytes | None] = [None] * len(new)
     is_brisk = compare is compare_on_host and not gil.is_contended()
@@ -133,7 +134,7 @@ def _stretches(old: Ints, new: Ints, step: int) -> list[tuple[int, int]]:
     joins = (gap >= 0) & (gap < _MAX_PADDING) & (np.diff(new[:, 0] - old[:, 0]) == 0)
     joins &= np.diff((np.cumsum(new[:, 1]) - 1) // step) == 0
     edges = [0, *(np.flatnonzero(~joins) + 1).tolist(), len(new)]
-    return list(zip(edges, edges[1:], strict=False))
+    return list(pairwise(edges))
 
 
 def _deal_out(

@@ -38,7 +38,7 @@ class DirectoryClient(Link):
     def withdraw(self, claims: Sequence[pb.Claim], patience: float) -> None:
         self.call("Withdraw", pb.WithdrawRequest(claims=claims), min(patience, BRIEFLY))
 
-    def retire(self, model: str, version: str, patience: float) -> None:
+    def retire(self, model: str, version: str, patience: float | None) -> None:
         request = pb.RetireRequest(model=model, version=version, request_id=uuid.uuid4().hex)
         self.call("Retire", request, patience)
 
@@ -50,13 +50,13 @@ class DirectoryClient(Link):
         return reply
 
     def next(
-        self, model: str, after: str, after_stamp: int, wait: float, patience: float
+        self, model: str, after: str, after_stamp: int, wait: float, patience: float | None
     ) -> pb.NextReply:
         request = pb.NextRequest(model=model, after=after, after_stamp=after_stamp)
         reply: pb.NextReply = self.call("Next", request, patience, wait)
         return reply
 
-    def list(self, model: str, patience: float) -> Sequence[pb.Version]:
+    def list(self, model: str, patience: float | None) -> Sequence[pb.Version]:
         reply: pb.ListReply = self.call("List", pb.ListRequest(model=model), patience)
         return reply.versions
 

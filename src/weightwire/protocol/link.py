@@ -40,6 +40,7 @@ class Unspoken(Unavailable):
 
 class Link:
     def __init__(self, settings: Settings, service: Service) -> None:
+        self.has_answered = False
         self._settings = settings
         self._service = service.calls.name
         self._closed = threading.Event()
@@ -55,6 +56,8 @@ class Link:
         """`patience` is how long it keeps trying. `None` is for a call that may fail."""
         began = time.monotonic()
         give_up = began + (BRIEFLY if patience is None else patience)
+        if self._settings.archive and not self.has_answered and give_up <= began + BRIEFLY:
+            give_up = began  # There may well be none, and no step should wait to find that out.
         pause, warned = 0.05, False
         while True:
             now = time.monotonic()
@@ -66,7 +69,9 @@ class Link:
                 answering = min(answering, give_up - now - watching)
             try:
                 limit = watching + max(answering, MIN_ATTEMPT_SECONDS)
-                return self._methods[method](request, timeout=limit, metadata=self._proof)
+                reply = self._methods[method](request, timeout=limit, metadata=self._proof)
+                self.has_answered = True
+                return reply
             except ValueError:  # How gRPC says that the channel is closed.
                 if not self._closed.is_set():
                     raise

@@ -1,8 +1,10 @@
 """The limits on what a record holds. Clients check them too, for a quicker error."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
+
+import xxhash
 
 from weightwire.errors import InvalidInput
 from weightwire.protocol.coordinator_pb2 import Name
@@ -49,6 +51,11 @@ def checked_name(model: object, version: object, variant: object = "") -> Name:
 def storage_content(version: str) -> str:
     """A pinned checkpoint's content id: its commit or fingerprint already stands for its bytes."""
     return f"storage:{version}"
+
+
+def ranks_content(contents: Iterable[str]) -> str:
+    """The content id of a version of several ranks, from each one's own."""
+    return f"ranks:{xxhash.xxh3_128_hexdigest(' '.join(contents).encode())}"
 
 
 def show(name: Name) -> str:

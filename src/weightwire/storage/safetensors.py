@@ -6,7 +6,7 @@ are kept: the tensors tile the data exactly, with no gap, overlap or trailing by
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from weightwire.errors import InvalidInput
@@ -54,6 +54,25 @@ def read_header(shown: str, size: int, read: Callable[[int, int], bytes]) -> Hea
             "download it again"
         )
     return Header(8 + length, entries)
+
+
+def header_for(
+    tensors: Iterable[tuple[str, int, Sequence[int]]], metadata: Mapping[str, str]
+) -> bytes:
+    """For each (name, dtype, shape), end to end. A dtype that the format lacks goes as bytes."""
+    listed: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name, code, shape in tensors:
+        dtype, start = DTYPES[code], end
+        end += math.prod(shape) * dtype.itemsize
+        if (written := dtype.safetensors) is None or (written == "F4" and not shape):
+            written, shape = "U8", [*shape, dtype.itemsize]
+        elif written == "F4":
+            shape = [*shape[:-1], 2 * shape[-1]]
+        listed[name] = {"dtype": written, "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(listed, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _entries_of(shown: str, listed: Any) -> list[Entry]:

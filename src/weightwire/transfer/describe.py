@@ -1,5 +1,7 @@
 """Describing a version. Its list of tensors comes from a source, never from the coordinator."""
 
+from dataclasses import replace
+
 from weightwire.errors import Conflict
 from weightwire.protocol.coordinator_pb2 import AnnounceReply, Name
 from weightwire.protocol.names import show
@@ -20,4 +22,5 @@ def describe(node: Node, name: Name, origin: Origin | None, timeout: float) -> V
         if node.directory.announce(version.record, None, timeout).outcome == AnnounceReply.TAKEN:
             raise Conflict(f"Other bytes are held as {show(name)}: retire it, and resolve again")
     version.variants[:] = version.variants or [name.variant]
-    return version_info(version, catalog)
+    info = version_info(version, catalog)
+    return replace(info, holders=info.holders + (sources.roster.archived is not None))

@@ -15,6 +15,7 @@ from weightwire.settings import timeout_argument
 from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.results import Report, operation
+from weightwire.transfer.saving import save
 from weightwire.transfer.staged import Staged
 from weightwire.transfer.waits import wait_for_readers
 
@@ -37,6 +38,7 @@ class Holding:
         staged: Staged | None = None,
         on_release: Callable[[], None] = lambda: None,
         path: Path | None = None,
+        config: str = "",
     ) -> None:
         self.model = record.name.model
         self.version = record.name.version
@@ -46,6 +48,7 @@ class Holding:
         self._node, self._record, self._offer, self._tensors = node, record, offer, tensors
         self._token, self._staged, self._on_release = token, staged, on_release
         self._claim = offer.claim if offer else Claim(name=record.name, stamp=record.stamp)
+        self._config = config
         self._applying = threading.Lock()
         self._pid = os.getpid()
 
@@ -71,6 +74,18 @@ class Holding:
                 self._token = self._node.following.hold(self._record, self._offer)
             stages = {key: self.report.stages[key] + more for key, more in clock.stop().items()}
             self.report = replace(self.report, seconds=sum(stages.values()), stages=stages)
+
+    def save(self) -> None:
+        """Write this rank's shards to the archive. The version is there once every rank has."""
+        self._require_usable()
+        name = self._record.name
+        if (offer := self._offer) is None:
+            raise InvalidInput(
+                f"There is nothing to save of {show(name)}: call save() before release(), and "
+                "pull with `serve=True`"
+            )
+        with operation("save", "publication", name) as clock:
+            save(self._node, offer, self._config, clock)
 
     def wait_for_readers(self, count: int | None = None, *, timeout: float | None = None) -> None:
         """Until `count` clients have read the version, or else all live ones that are due to."""

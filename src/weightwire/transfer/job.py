@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import NamedTuple
 
 from weightwire.errors import Conflict, InvalidInput, Unavailable
@@ -18,13 +17,17 @@ from weightwire.transfer.sources import Sources
 log = logging.getLogger(__name__)
 
 
+def _always() -> AbstractContextManager[bool]:
+    return nullcontext(True)
+
+
 class Options(NamedTuple):
     cast: bool
     staged: bool
     serve: bool
     timeout: float
-    may_read_into: Callable[[], AbstractContextManager[bool]] = partial(nullcontext, True)
-    """Held while a staged pull copies the base from `into`, which a sleeping engine has unmapped."""
+    may_read_into: Callable[[], AbstractContextManager[bool]] = _always
+    """Held while a staged pull copies the base from `into`, which a sleeping engine unmaps."""
 
 
 class Job:
@@ -51,7 +54,7 @@ class Job:
         record.nbytes = catalog.nbytes
         self._offer = Offer(record, catalog, fill.memory, fill.digests, relay.id, relay)
         self._offer.transports = tuple(self._sources.roster.me.transports)
-        self._offer.patches = fill.patcher and fill.patcher.kept
+        self._offer.patches = fill.patcher.kept if fill.patcher else None
         fill.keeps_digests = True
         relay.watch(fill.digested)
         self._node.admit_followers(self._offer)

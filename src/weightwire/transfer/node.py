@@ -25,6 +25,7 @@ from weightwire.protocol.names import show
 from weightwire.protocol.routes import Service
 from weightwire.settings import Settings
 from weightwire.storage import Reach
+from weightwire.storage.archive.versions import Archive
 from weightwire.storage.cache import Cache
 from weightwire.storage.cells import Cells
 from weightwire.transfer import claims
@@ -53,6 +54,7 @@ _REMINDER_SECONDS = 600
 class Node:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.archive = Archive(settings.archive) if settings.archive else None
         self.transports = make_transports(settings, ports_for)
         if (chosen := self.transports.get(settings.transport)) and (why := chosen.why_unusable()):
             raise InvalidInput(f"The transport {chosen.name!r} cannot be used, because {why}")
@@ -69,7 +71,6 @@ class Node:
         self.outlets: dict[str, Outlet] = {}
         self.connections = Connections()
         self.staging = Staging(settings.staging_device)
-        self.archive = None
         self.history = History()
         coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
         self.following = Following(coordinator, settings.name)
@@ -237,6 +238,8 @@ class Node:
             for link in (self.directory, *self._links.values()):
                 link.close()
             self.connections.close()
+            if self.archive is not None:
+                self.archive.vault.close()
             self.staging.close()
             for transport in self.transports.values():
                 transport.close()
@@ -273,8 +276,9 @@ class Node:
 
     def remember_stamp(self, record: Record) -> None:
         if not record.name.variant:
-            with self._lock:
-                self._stamps[record.name.model, record.name.version] = record.stamp
+            key = record.name.model, record.name.version
+            with self._lock:  # The archive may have the same bytes under a later stamp.
+                self._stamps[key] = max(record.stamp, self._stamps.get(key, 0))
 
     def _cut_off(self, offers: Sequence[Offer]) -> None:
         for offer in offers:

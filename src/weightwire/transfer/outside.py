@@ -1,4 +1,4 @@
-"""Processes of another system as a version's origin. Like storage, they come after every peer."""
+"""The archive, or another system's processes, as a version's origin. They come after every peer."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -7,13 +7,15 @@ from typing import NamedTuple, Protocol
 
 from weightwire.errors import Unavailable
 from weightwire.layout.manifest import Manifest
-from weightwire.protocol.coordinator_pb2 import Record
+from weightwire.protocol.coordinator_pb2 import Rank, Record
 from weightwire.telemetry import printable
 from weightwire.transfer.source import Source
 from weightwire.transport.channel import LinkError
 
 
 class Outsider(Source, Protocol):
+    rank: Rank | None  # For one of several, whose bytes must agree where they overlap.
+
     @property
     def extra_bytes(self) -> int:
         """What it has read besides the bytes that were asked for."""
@@ -31,6 +33,8 @@ class Outside(ABC):
     record: Record
     catalog: Manifest
     parts: Sequence[Part]
+    stands_alone = False
+    """No peer is looked for."""
 
     @abstractmethod
     def confirm(self) -> None:
@@ -43,6 +47,7 @@ class Outsiders:
     def __init__(self, outside: Outside | None, received: Counter[tuple[str, str, str]]) -> None:
         self.failures: list[str] = []
         self.has_given_up = False
+        self.catalog = outside.catalog if outside else None
         self._outside, self._received = outside, received
         self._parts = outside.parts if outside else ()
         self._ways = [list(part.ways) for part in self._parts]
@@ -51,6 +56,10 @@ class Outsiders:
     @property
     def sources(self) -> list[Source]:
         return list(self._open.values())
+
+    @property
+    def ranks(self) -> dict[Source, Rank]:
+        return {each: each.rank for each in self._open.values() if each.rank is not None}
 
     def open(self, may_help: Callable[[Manifest], bool], digest_kind: str) -> bool:
         """Returns whether that gave anything new."""

@@ -77,11 +77,11 @@ class PeerDirectory:
         _refuse("retire")
 
     def next(
-        self, model: str, after: str, after_stamp: int, wait: float, patience: float
+        self, model: str, after: str, after_stamp: int, wait: float, patience: float | None
     ) -> NoReturn:
         _refuse("wait")
 
-    def list(self, model: str, patience: float) -> NoReturn:
+    def list(self, model: str, patience: float | None) -> NoReturn:
         _refuse("versions")
 
     def tally(self, request: pb.TallyRequest, wait: float) -> NoReturn:

@@ -1,12 +1,13 @@
 """Publishing: digest the caller's tensors or a snapshot of them, serve them, and announce them."""
 
 import os
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from weightwire.errors import Conflict, InvalidInput
+from weightwire.errors import Conflict, InvalidInput, Unavailable
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.survey import catalog_of
 from weightwire.memory.base import Memory
@@ -14,15 +15,18 @@ from weightwire.memory.digests import KINDS, Digests
 from weightwire.memory.window import digest_blocks
 from weightwire.protocol.coordinator_pb2 import AnnounceReply, Name, Rank, Record
 from weightwire.protocol.names import MAX_RANKS, check_count, check_text, show
+from weightwire.storage.archive.committing import has_content, taken
 from weightwire.telemetry import Operation
 from weightwire.transfer.deltas.snapshots import SnapshotPatches
 from weightwire.transfer.folder import hold_folder, paths_in
 from weightwire.transfer.given import inspect, require_torch
 from weightwire.transfer.holding import Holding
+from weightwire.transfer.lookout import Lookout, may_go_without_coordinator, warn_once
 from weightwire.transfer.node import Node
 from weightwire.transfer.offer import Offer
-from weightwire.transfer.presence import LISTED
+from weightwire.transfer.presence import LISTED, Presence
 from weightwire.transfer.results import Report, facts_of
+from weightwire.transfer.saving import config_of
 from weightwire.transfer.staging import Loan, Snapshot
 
 if TYPE_CHECKING:
@@ -61,6 +65,7 @@ def publish(
         return _publish_folder(node, record, tensors, place, clock, copy or dtype is not None)
     require_torch()
     loan, base, one_by_one = None, None, _comes_one_by_one(tensors)
+    config = "" if node.archive is None else config_of(tensors)
     node.listen()
     with ExitStack() as on_failure:
         if copy or dtype is not None or one_by_one:
@@ -96,10 +101,12 @@ def publish(
         on_failure.pop_all()
 
     if loan is None:
-        return Holding(node, offer.record, offer, named.copy, report)
+        return Holding(node, offer.record, offer, named.copy, report, config=config)
     node.staging.note_latest(loan, Snapshot(record.name.version, memory, digests), as_base=delta)
     held = partial(_hand_out, loan, record.name)
-    return Holding(node, offer.record, offer, held, report, on_release=loan.give_back)
+    return Holding(
+        node, offer.record, offer, held, report, on_release=loan.give_back, config=config
+    )
 
 
 def _publish_folder(
@@ -125,12 +132,9 @@ def _announce(node: Node, offer: Offer, clock: Operation) -> tuple[Offer, Report
     _, presence = node.listen()
     with ExitStack() as on_failure:
         on_failure.callback(node.release, [offer], 0)
+        _require_free_in_archive(node, offer)
         node.admit_readers(offer)
-        reply = presence.announce(offer, node.settings.timeout)
-        if reply.outcome == AnnounceReply.TAKEN and _rename(node, offer, reply.record):
-            reply = presence.announce(offer, node.settings.timeout)
-        if reply.outcome not in LISTED:
-            raise _conflict(offer, reply)
+        _list(node, presence, offer)
         on_failure.pop_all()
     if offer.record.stamp:
         node.remember_stamp(offer.record)
@@ -138,6 +142,36 @@ def _announce(node: Node, offer: Offer, clock: Operation) -> tuple[Offer, Report
     report = Report(offer.memory.manifest.nbytes, 0, sum(stages.values()), stages)
     clock.facts |= facts_of(report) | ({} if offer.rank is None else {"rank": offer.rank.number})
     return offer, report
+
+
+def _list(node: Node, presence: Presence, offer: Offer) -> None:
+    patience = None if may_go_without_coordinator(node) else node.settings.timeout
+    try:
+        reply = presence.announce(offer, patience)
+    except Unavailable as error:
+        if patience is not None:
+            raise
+        warn_once(node, f"{error}. Going on with the archive alone.")
+        if offer.rank is None:
+            offer.record.stamp = time.time_ns()
+        else:
+            offer.rank.since = time.time_ns()
+        return presence.keep_listed(offer)
+    if reply.outcome == AnnounceReply.TAKEN and _rename(node, offer, reply.record):
+        reply = presence.announce(offer, node.settings.timeout)
+    if reply.outcome not in LISTED:
+        raise _conflict(offer, reply)
+
+
+def _require_free_in_archive(node: Node, offer: Offer) -> None:
+    """An archived copy counts as a holder. If the archive is silent now, `save` finds it out."""
+    lookout, rank = Lookout(node, node.settings.timeout), offer.rank
+    commit = lookout.ask_archive(lambda archive, effort: archive.find(offer.record.name, effort))
+    place = (0, 1) if rank is None else (rank.number, rank.world_size)
+    if node.archive is not None and commit and not has_content(commit, offer.content, *place):
+        _rename(node, offer, commit.record)
+        if not has_content(commit, offer.content, *place):
+            raise taken(commit, node.archive)
 
 
 def _comes_one_by_one(tensors: object) -> bool:

@@ -5,8 +5,8 @@ After joining, a thread does the talking, so that a coordinator that hangs delay
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 from weightwire.errors import NotFound, Unavailable, WeightwireError, first_few
 from weightwire.fabric.place import network_id
@@ -15,6 +15,8 @@ from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import show
+from weightwire.storage.archive.records import Commit
+from weightwire.transfer.lookout import Lookout
 from weightwire.transfer.node import Node
 from weightwire.transfer.ranks import ranks_awaited
 from weightwire.transfer.relay import Relay
@@ -33,6 +35,7 @@ _MAX_AVOIDED = 256
 class Roster:
     def __init__(self, node: Node, name: pb.Name, relay: Relay, wake: Callable[[], None]) -> None:
         self.reached = True
+        self.archived: Commit | None = None  # Of the pinned record, if it was there by then.
         self.notes: list[str] = []
         self.newer: pb.Version | None = None  # The name has been published again.
         self.incomplete: list[pb.Version] = []  # Runs that are publishing it again.
@@ -57,24 +60,34 @@ class Roster:
         return self._joined
 
     def await_version(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        lookout, name = Lookout(self._node, timeout), self._name
         while True:
-            left = deadline - time.monotonic()
-            reply = self._node.directory.find(self._name, network_id(), self._tag, left, left)
-            self._tag = reply.tag
+            ask = partial(self._node.directory.find, name, network_id(), self._tag)
+            reply = lookout.ask_directory(ask, watches=True) or pb.FindReply()
+            commit = lookout.ask_archive(lambda archive, effort: archive.find(name, effort))
+            self._tag, listed = reply.tag, reply.version.record
+            if commit and commit.content != listed.content and commit.stamp > listed.stamp:
+                reply.version.CopyFrom(pb.Version(record=commit.record))
             if reply.HasField("version"):
-                return self.pin(reply.version)
-            if time.monotonic() >= deadline and reply.incomplete:
+                self.reached = lookout.directory_failure is None
+                failures = {"no peer was asked": lookout.directory_failure}
+                failures["the archive was passed over"] = lookout.archive_failure
+                self.notes += [f"{what}: {why}" for what, why in failures.items() if why]
+                self.pin(reply.version)
+                self.archived = commit if commit and commit.content == self.record.content else None
+                return
+            lookout.require_archive()
+            if lookout.is_over and reply.incomplete:
                 runs = first_few(list(map(ranks_awaited, reply.incomplete)), separator="; ")
                 raise Unavailable(
                     f"After {timeout:g} s, {show(self._name)} is not complete ({runs}): have "
                     "every rank publish it with the same `run`, and hold it until all have"
                 )
-            if time.monotonic() >= deadline:
+            if lookout.is_over:
                 how = "of `peers`" if self._node.settings.peers else "with `weightwire status`"
                 raise NotFound(
                     f"Nobody has {show(self._name)} after {timeout:g} s: check the names {how}, "
-                    "or publish it"
+                    f"or publish it{lookout.aside}"
                 )
 
     def pin_record(self, record: pb.Record, fallback: str) -> None:
@@ -94,6 +107,7 @@ class Roster:
     def pin(self, version: pb.Version) -> None:
         with self._lock:
             self.version, self.newer, self.swarm = version, None, Swarm(version.holders)
+            self.archived = None
             self.me = seated(self.me, self.me.reading.key, {})
             self.me.reading.content = version.record.content
 

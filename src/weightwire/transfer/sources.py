@@ -1,8 +1,8 @@
 """Which sources one pull has open, and how long it goes on trying.
 
 In order of preference: its picks, each of which has all that it wants; holders of only some of it;
-storage or outsiders; and those that have failed, again and with backoff. Time counts against
-`timeout` only while it lacks sources, or they have nothing to send. Only arriving bytes reset it.
+storage, the archive or outsiders; and those that have failed, again and with backoff. Time counts
+against `timeout` only while it lacks sources, or they send nothing. Only arriving bytes reset it.
 """
 
 import logging
@@ -20,11 +20,12 @@ from weightwire.layout.ledger import Ledger
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Plan
 from weightwire.memory.digests import SUM64
-from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record
+from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record, Version
 from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show, storage_content
 from weightwire.storage.origin import Origin
 from weightwire.telemetry import Stage, Stopwatch
+from weightwire.transfer.archived import Search
 from weightwire.transfer.connections import make_room_for
 from weightwire.transfer.crew import Crew
 from weightwire.transfer.dialer import Dialer
@@ -85,6 +86,7 @@ class Sources:
         )
         self._storage = LastResort(node, self._pinned, timeout)
         self.outsiders = Outsiders(origin if isinstance(origin, Outside) else None, self.received)
+        self._search = Search(node, timeout)
         self._crew = Crew(node, self.roster, self.relay, self._allowance, self.wake)
         self._outlet: Outlet | None = None
         self._digest_kind = ""
@@ -92,7 +94,10 @@ class Sources:
         self._wants_catalog = self._lacking = self._starving = self._cancelled = False
 
     def __enter__(self) -> Self:
-        if isinstance(self._origin, Outside):
+        if isinstance(self._origin, Outside) and self._origin.stands_alone:
+            self.roster.pin(Version(record=self._origin.record))
+            self.roster.reached = False
+        elif isinstance(self._origin, Outside):
             self.roster.pin_record(self._origin.record, "the outside source")
         elif self._origin is not None:
             content = storage_content(self._origin.version)
@@ -276,8 +281,8 @@ class Sources:
 
     def _await_catalog(self, may_help: _MayHelp, *, headers_only: bool) -> Manifest:
         def first(found: list[Source]) -> Manifest | None:
-            if isinstance(self._origin, Outside):
-                return self._origin.catalog
+            if self.outsiders.catalog is not None:
+                return self.outsiders.catalog
             catalog = (
                 self._storage.catalog if self._dialer.catalog is None else self._dialer.catalog
             )
@@ -310,7 +315,8 @@ class Sources:
 
     def _ranks_among(self, found: list[Source]) -> dict[Source, Rank]:
         listed = {source: self.roster.swarm.members.get(source.id, Holder()) for source in found}
-        return {source: each.rank for source, each in listed.items() if each.HasField("rank")}
+        ranks = {source: each.rank for source, each in listed.items() if each.HasField("rank")}
+        return ranks | {s: rank for s, rank in self.outsiders.ranks.items() if s in listed}
 
     def usable(self) -> list[Source]:
         failed = self._dialer.condemned()
@@ -398,9 +404,15 @@ class Sources:
 
     def _open_outsiders(self, may_help: _MayHelp) -> bool:
         with self.clock.during("handshake"), self.relay.receiving():
+            is_new = self.outsiders.catalog is None and self._adopt_archive()
             if opened := self.outsiders.open(may_help, self._digest_kind):
                 self._feeds.clear()
-        return opened
+        return opened or is_new
+
+    def _adopt_archive(self) -> bool:
+        if (archived := self._search.look(self.record, self.roster.archived)) is not None:
+            self.outsiders = Outsiders(archived, self.received)
+        return archived is not None
 
     def _check_time(self) -> None:
         """Raises once there is no time left, or nothing left to wait for."""
@@ -434,6 +446,7 @@ class Sources:
         if dialer.dialling or dialer.condemned() or self._woken.is_set():
             return False
         is_gone = self.roster.newer is not None or self.outsiders.has_given_up
+        is_gone |= bool(self.roster.archived and self._search.failure)
         return not self._timeout or (
             not dialer.retriable() and (self.began_writing or is_gone or dialer.refused_for_good())
         )
@@ -447,6 +460,7 @@ class Sources:
             reasons.insert(0, "it has been published again with other bytes")
         reasons += [f"storage: {why}" for why in self._storage.failures]
         reasons += self.outsiders.failures
+        reasons += [f"the archive: {why}" for why in [self._search.failure] if why]
         if not members.keys().isdisjoint(self._feeds.excluded):
             reasons.append("this process serves it from memory that the pull would overwrite")
         why = "; ".join(reasons) or (

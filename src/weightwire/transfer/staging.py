@@ -1,4 +1,4 @@
-"""A client's slots: the idle ones, and the last snapshot of each model, from which a delta starts."""
+"""A client's slots: the idle ones, and each model's last snapshot, from which a delta starts."""
 
 import threading
 from typing import TYPE_CHECKING, NamedTuple

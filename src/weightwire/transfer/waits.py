@@ -1,36 +1,55 @@
 """The two waits of a training loop: for the next version, and for its readers."""
 
 import time
+from functools import partial
 
 from weightwire.errors import Unavailable, first_few
-from weightwire.protocol.coordinator_pb2 import Claim, TallyReply, TallyRequest
+from weightwire.protocol.coordinator_pb2 import Claim, NextReply, Record, TallyReply, TallyRequest
 from weightwire.protocol.names import show, show_ranks
 from weightwire.telemetry import printable
+from weightwire.transfer.lookout import Lookout
 from weightwire.transfer.node import Node
 from weightwire.transfer.ranks import ranks_awaited
 
 
 def wait_for_version(node: Node, model: str, after: str, timeout: float) -> str:
-    stamp, deadline = node.known_stamp(model, after), time.monotonic() + timeout
-    # A first look that does not wait, to learn where `after` stands.
-    reply = node.directory.next(model, after, stamp, 0, timeout)
-    with node.following.waiting(model, reply.after_stamp):
-        while not reply.HasField("record"):
-            if (left := deadline - time.monotonic()) <= 0:
+    lookout, stamp = Lookout(node, timeout), node.known_stamp(model, after)
+
+    def look(*, watches: bool) -> Record | None:
+        nonlocal stamp
+        ask = partial(node.directory.next, model, after, stamp)
+        reply = lookout.ask_directory(ask, watches=watches, lists=True) or NextReply()
+        commits = lookout.ask_archive(lambda archive, effort: archive.versions(model, effort))
+        archived = [commit for commit in commits or () if not commit.variant]
+        stamp = stamp or reply.after_stamp
+        stamp = stamp or next((each.stamp for each in archived if each.version == after), 0)
+        found = [reply.record] if reply.HasField("record") else []
+        found += [each.record for each in archived[-1:]]
+        return max((r for r in found if r.stamp > stamp), key=lambda r: r.stamp, default=None)
+
+    record = look(watches=False)  # It does not wait, to learn where `after` stands.
+    with node.following.waiting(model, stamp):
+        while record is None:
+            lookout.require_archive()
+            if lookout.is_over:
                 later = f" later than {after!r}" if after else ""
                 raise Unavailable(
                     f"Nobody published a version of {model!r}{later} within {timeout:g} s"
-                    f"{_half_published(node, model)}: check its publisher, or raise `timeout`"
+                    f"{_half_published(node, model, lookout)}: check its publisher, or raise "
+                    f"`timeout`{lookout.aside}"
                 )
-            reply = node.directory.next(model, after, reply.after_stamp, left, left)
-    node.remember_stamp(reply.record)
-    return reply.record.name.version
+            record = look(watches=True)
+    node.remember_stamp(record)
+    return record.name.version
 
 
-def _half_published(node: Node, model: str) -> str:
+def _half_published(node: Node, model: str, lookout: Lookout) -> str:
+    listed = lookout.ask_directory(
+        lambda *_: node.directory.list(model, 0), watches=False, lists=True
+    )
     stories = [
         f"of {version.record.name.version!r}, {ranks_awaited(version)}"
-        for version in node.directory.list(model, 0)
+        for version in listed or ()
         if version.missing_ranks
     ]
     return f" ({first_few(stories, separator='; ')})" if stories else ""

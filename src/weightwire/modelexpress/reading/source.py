@@ -16,6 +16,7 @@ from weightwire.memory.regions import HOST
 from weightwire.memory.window import Window
 from weightwire.modelexpress.protocol.tables import Agent, Table
 from weightwire.modelexpress.reading.cutter import Cutter
+from weightwire.protocol.coordinator_pb2 import Rank
 from weightwire.protocol.peer_pb2 import Progress
 from weightwire.transfer.node import Node
 from weightwire.transfer.source import NotYet, OutOfReach
@@ -31,6 +32,7 @@ class StockSource:
     max_piece_bytes = MAX_SLOT_BYTES
     takes_long_pieces = False
     patching = None
+    rank: Rank | None = None
     portion_bytes = 0
     latency = 0.0
 
