@@ -47,9 +47,10 @@ def run(trainers: Trainers, start_worker: Callable[[int], Worker]) -> None:
         gap = trainers.learn(list(samples.values()))
 
         mean = sum(reward(each.tokens).mean() for each in samples.values()) / len(samples)
+        fetched = max(each.fetched for each in samples.values())
         print(
             f"step {step:2}  reward {mean:.3f}  sync {seconds * 1000:4.0f} ms  "
-            f"log-prob gap {gap:.0e}  samples from workers {list(samples)}",
+            f"fetched {fetched:4.0%}  log-prob gap {gap:.0e}  samples from workers {list(samples)}",
             flush=True,
         )
 

@@ -21,6 +21,7 @@ ANSWER_LENGTH = 4
 class Samples:
     tokens: torch.Tensor  # (prompts, GROUP_SIZE, 1 + ANSWER_LENGTH), with the prompt first
     log_probs: torch.Tensor  # (prompts, GROUP_SIZE, ANSWER_LENGTH), as the worker computed them
+    fetched: torch.Tensor  # The bytes that the worker's pull took, as a share of its weights
 
 
 def reward(tokens: torch.Tensor) -> torch.Tensor:

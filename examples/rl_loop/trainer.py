@@ -14,7 +14,7 @@ LOG_PROB_TOLERANCE = 1e-4
 
 
 class Trainer:
-    def __init__(self, server: str) -> None:
+    def __init__(self, server: str | None) -> None:
         """The default process group must be the trainer's: `publish` takes its ranks from it."""
         self.client = ww.connect(server)
         self.model = sharded_policy()

@@ -1,5 +1,6 @@
 """torchrun starts the trainer. Its rank 0 also runs the coordinator, the loop and the workers."""
 
+import argparse
 import multiprocessing
 import os
 import pickle
@@ -11,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 import loop
+import through_archive
 import weightwire as ww
 from rollout import Rollout
 from task import WORKER_RANKS, Samples
@@ -20,8 +22,8 @@ from trainer import Trainer
 class Trainers:
     """Every rank must make the same calls, so rank 0 announces each, and the others `follow`."""
 
-    def __init__(self, server: str) -> None:
-        self.trainer = Trainer(server)
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
 
     def publish(self, version: str) -> float:
         return self.trainer.publish(from_rank_0(version))
@@ -95,21 +97,42 @@ def lead() -> None:
         def start_worker(number: int) -> Worker:
             return stack.enter_context(closing(Worker(server, folder, number)))
 
-        loop.run(Trainers(server), start_worker)
+        loop.run(Trainers(Trainer(server)), start_worker)
 
 
-def follow() -> None:
-    trainer = Trainer(from_rank_0())
+def lead_through_archive(trainer: through_archive.ArchiveTrainer) -> None:
+    with ExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory())
+
+        def start_worker(number: int) -> through_archive.Worker:
+            worker = through_archive.Worker(trainer.client, folder, number)
+            return stack.enter_context(closing(worker))
+
+        loop.run(Trainers(trainer), start_worker)
+
+
+def follow(trainer: Trainer) -> None:
     for _ in range(loop.STEPS):
         trainer.publish(from_rank_0())
         trainer.learn(from_rank_0())
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--archive", metavar="URI", help="use this in place of a coordinator")
+    archive = parser.parse_args().archive
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo")
-    if dist.get_rank() == 0:
+    if archive:
+        os.environ["WEIGHTWIRE_ARCHIVE"] = archive  # The workers inherit it.
+        trainer = through_archive.ArchiveTrainer()
+        if dist.get_rank() == 0:
+            lead_through_archive(trainer)
+        else:
+            follow(trainer)
+        trainer.finish()
+    elif dist.get_rank() == 0:
         lead()
     else:
-        follow()
+        follow(Trainer(from_rank_0()))
     dist.destroy_process_group()
