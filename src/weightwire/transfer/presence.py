@@ -83,8 +83,9 @@ class Presence:
                 return
             self.load = self._sampler.sample()
             try:
+                is_idle = not self._listed
                 self._beat()
-                failing = False
+                failing = failing and is_idle  # With nothing to say, it has learnt nothing.
             except WeightwireError as error:
                 if not failing and not self._stopped.is_set():
                     log.warning("%s. Still serving, and trying again.", error)
