@@ -61,6 +61,14 @@ def test_prune_keeps_the_last_and_their_bases(filled, alone, keep, left):
     assert {path for path in filled.rglob("*") if path.is_file()} == set(strays)
 
 
+def test_a_version_that_has_only_a_variant_pushes_out_no_other(filled, alone):
+    for version in (0, 7, 8, 9):
+        save(alone(), "m", version, STEPS[0], variant="v")
+    command(filled, "prune", "--keep", 1)
+    left = [each["version"] + each["variant"] for each in listed(filled)]
+    assert left == ["6", "7", "7v", "9v"]
+
+
 @pytest.mark.parametrize(
     ("version", "suffix", "failed"), [(3, ".safetensors", 3), (4, ".delta", 2), (6, ".delta", 1)]
 )
@@ -88,13 +96,16 @@ def test_a_damaged_commit_hides_no_other_and_stops_prune(filled, alone):
 
 def test_export_in_several_files_with_another_checkpoints_config(filled, alone, tmp_path):
     (base := tmp_path / "base").mkdir()
-    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+    for name in ("config.json", "tokenizer.json", "README.md", "model.safetensors"):
         (base / name).write_text('{"a": 1}')
     arguments = ["export", "m", "5", "--to", out := tmp_path / "out", "--files-from", base]
+    out.mkdir()
+    (out / "README.md").write_text("mine")
     assert len(command(filled, *arguments, "--file-size", "1kB")["files"]) == 3
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert_same_bytes({n: load_file(out / f)[n] for n, f in index["weight_map"].items()}, STEPS[5])
     assert (out / "tokenizer.json").read_text() == (out / "config.json").read_text() == '{"a": 1}'
+    assert (out / "README.md").read_text() == "mine"
     assert not (out / "model.safetensors").exists()
     with pytest.raises(ww.Conflict, match="already there"):
         command(filled, *arguments)

@@ -143,6 +143,58 @@ def test_the_coordinators_record_overrules_a_stale_marker(alone, connect, root, 
     assert [info.holders for info in connect(archive=root).versions(model)] == [3]
 
 
+def test_a_step_that_is_done_again_is_not_mixed_with_the_first_try(alone):
+    trainers = [alone(), alone()]
+
+    def publish(rank, step):
+        place = {"rank": rank, "world_size": 2, "run": "r"}
+        return trainers[rank].publish("m", "0", cut(step, 0, 2, rank), **place)
+
+    publish(0, STEPS[0]).save()
+    publish(1, STEPS[0]).release()
+    publish(1, STEPS[1]).release()
+    publish(1, STEPS[1]).save()  # One rank may try again by itself.
+    with pytest.raises(ww.NotFound):
+        alone().pull("m", "0", timeout=0)
+    publish(0, STEPS[1]).save()
+    assert_same_bytes(alone().pull("m", "0").tensors, STEPS[1])
+
+
+def test_a_reader_is_told_which_ranks_have_not_saved(alone):
+    alone().publish("m", "0", cut(STEPS[0], 0, 3, 1), rank=1, world_size=3, run="r").save()
+    with pytest.raises(ww.Unavailable, match="archive lacks ranks 0, 2"):
+        alone().pull("m", "0", timeout=0)
+
+
+@pytest.mark.parametrize("where", ["archive", "coordinator"])
+def test_a_late_save_does_not_bring_a_retired_version_back(alone, connect, root, model, where):
+    trainer, other = (
+        (alone(), alone()) if where == "archive" else (connect(archive=root), connect())
+    )
+    late = trainer.publish(model, "0", STEPS[0])
+    other.retire(model, "0")
+    right = trainer.publish(model, "0", STEPS[1])
+    with pytest.raises(ww.Conflict, match="retired"):
+        late.save()
+    right.save()
+    assert_same_bytes(alone().pull(model, "0").tensors, STEPS[1])
+
+
+def test_wait_keeps_the_order_of_versions_that_are_published_again_or_incomplete(
+    alone, connect, root, model
+):
+    save_all(alone(), model, STEPS[:2])
+    trainer = connect(archive=root)
+    trainer.publish(model, "0", STEPS[0])
+    trainer.publish(model, "2", cut(STEPS[2], 0, 2, 0), rank=0, world_size=2, run="r")
+    for after in "12":
+        with pytest.raises(ww.Unavailable, match="Nobody published"):
+            connect(archive=root).wait(model, after, timeout=0)
+    connect().retire(model, "1")  # With no archive, so that only the coordinator hears of it.
+    trainer.publish(model, "1", STEPS[1])
+    assert trainer.describe(model, "1").holders == 2
+
+
 def test_ranks_that_leave_a_gap_are_never_complete(alone):
     alone().publish("m", "0", cut(STEPS[0], 0, 3, 0), rank=0, world_size=2, run="r").save()
     with pytest.raises(ww.LayoutMismatch, match="No rank holds"):

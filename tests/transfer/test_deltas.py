@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,8 +26,9 @@ from tests.support.steps import (
 )
 from weightwire.fabric import payoff
 from weightwire.layout.dtypes import DTYPES
+from weightwire.memory import gil
 from weightwire.memory.slots import Slot
-from weightwire.transfer import session
+from weightwire.transfer import roster, session
 from weightwire.transfer.deltas import snapshots
 from weightwire.transfer.deltas.patches import Patches
 
@@ -209,6 +211,33 @@ def test_a_staged_pull_takes_the_base_from_the_model_or_its_own_buffer(
         assert_same_bytes(into, step)
     assert_was_delta(far().pull(model, "2", follower := copy_of(SECOND)).report)
     assert_same_bytes(follower, THIRD)
+
+
+def test_a_model_that_is_offloaded_while_its_staged_pull_waits(connect, far, model, monkeypatch):
+    offer_step(connect(), model)
+    into, wait = copy_of(FIRST), roster.Roster.await_version
+
+    def offload(*arguments):
+        for tensor in into.values():
+            tensor.untyped_storage().resize_(0)
+        wait(*arguments)
+
+    monkeypatch.setattr(roster.Roster, "await_version", offload)
+    holding = far().pull(model, "2", into, staged=True)
+    for tensor in into.values():
+        tensor.untyped_storage().resize_(tensor.nbytes)
+    holding.apply()
+    assert_same_bytes(into, SECOND)
+
+
+def test_a_busy_interpreter_takes_short_turns_only_while_patching(connect, far, model, monkeypatch):
+    usual, seen, of = sys.getswitchinterval(), set(), Patches.of
+    monkeypatch.setattr(gil, "is_contended", lambda: True)
+    monkeypatch.setattr(Patches, "of", lambda *a: seen.add(sys.getswitchinterval()) or of(*a))
+    with offer_step(connect(), model):
+        assert_was_delta(far().pull(model, "2", into := copy_of(FIRST)).report)
+    assert_same_bytes(into, SECOND)
+    assert max(seen) < usual == pytest.approx(sys.getswitchinterval(), rel=1e-3)
 
 
 DAMAGE = {

@@ -1,7 +1,10 @@
 """`archive list`, `verify`, `prune` and `export`."""
 
 import json
+import os
 from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from weightwire import storage
@@ -14,11 +17,24 @@ from weightwire.storage.archive import keys, upkeep
 from weightwire.storage.archive.records import Commit
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
+from weightwire.storage.vaults import open_vault
 from weightwire.telemetry import format_bytes
 from weightwire.transfer import export
 from weightwire.transfer.node import Node
 
-_WEIGHTS = ["*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.gguf", "*.ckpt", "*/*"]
+_WEIGHTS = [
+    "*.safetensors",
+    "*.index.json",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*.gguf",
+    "*.ckpt",
+    "*.h5",
+    "*.msgpack",
+    "*.onnx",
+    "*/*",
+]
 
 
 class Opened:
@@ -141,8 +157,7 @@ def export_version(
         raise opened.lacks(show(name))
     export.require_room(folder)
     if files_from is not None:
-        with Client(opened.settings) as client:
-            client.fetch(files_from, folder, exclude=_WEIGHTS, serve=False).release()
+        _copy_other_files(opened, files_from, folder)
     node = Node(opened.settings)
     try:
         files = export.export(node, opened.archive, commit, folder, file_bytes)
@@ -151,6 +166,16 @@ def export_version(
     if not (folder / export.CONFIG).exists():
         note(f"It has no {export.CONFIG}: copy the model's there, or export with --files-from.")
     say_json({"path": str(folder), "files": files}) if as_json else say(str(folder))
+
+
+def _copy_other_files(opened: Opened, uri: str, folder: Path) -> None:
+    """Any that the folder already has stay as they are."""
+    target = open_vault(folder)
+    with Client(opened.settings) as client, TemporaryDirectory() as scratch:
+        fetched = client.fetch(uri, scratch, exclude=_WEIGHTS, serve=False).tensors
+        for name, path in fetched.items():
+            if not os.path.lexists(folder / name):
+                target.put(name, [data := path.read_bytes()], len(data), opened.effort)
 
 
 def _describe(commit: Commit) -> dict[str, Any]:

@@ -219,7 +219,8 @@ class Directory:
         runs = self._ranks.incomplete(model, after, "") if after and not stamp else []
         floor = max((holder.rank.since for run in runs for holder in run.holders), default=stamp)
         later = (record for record in reversed(records) if record.stamp > floor)
-        return pb.NextReply(record=next(filter(self._has_source, later), None), after_stamp=stamp)
+        newest = next(filter(self._has_source, later), None)
+        return pb.NextReply(record=newest, after_stamp=stamp, floor=floor)
 
     def _has_source(self, record: pb.Record) -> bool:
         """A worker that joins between two steps must wait for the next, and not for the last."""

@@ -285,12 +285,14 @@ class NextRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., after: _Optional[str] = ..., after_stamp: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class NextReply(_message.Message):
-    __slots__ = ("record", "after_stamp")
+    __slots__ = ("record", "after_stamp", "floor")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     AFTER_STAMP_FIELD_NUMBER: _ClassVar[int]
+    FLOOR_FIELD_NUMBER: _ClassVar[int]
     record: Record
     after_stamp: int
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., after_stamp: _Optional[int] = ...) -> None: ...
+    floor: int
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., after_stamp: _Optional[int] = ..., floor: _Optional[int] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("model",)

@@ -38,7 +38,6 @@ class Holding:
         staged: Staged | None = None,
         on_release: Callable[[], None] = lambda: None,
         path: Path | None = None,
-        config: str = "",
     ) -> None:
         self.model = record.name.model
         self.version = record.name.version
@@ -48,7 +47,6 @@ class Holding:
         self._node, self._record, self._offer, self._tensors = node, record, offer, tensors
         self._token, self._staged, self._on_release = token, staged, on_release
         self._claim = offer.claim if offer else Claim(name=record.name, stamp=record.stamp)
-        self._config = config
         self._applying = threading.Lock()
         self._pid = os.getpid()
 
@@ -85,7 +83,7 @@ class Holding:
                 "pull with `serve=True`"
             )
         with operation("save", "publication", name) as clock:
-            save(self._node, offer, self._config, clock)
+            save(self._node, offer, clock)
 
     def wait_for_readers(self, count: int | None = None, *, timeout: float | None = None) -> None:
         """Until `count` clients have read the version, or else all live ones that are due to."""

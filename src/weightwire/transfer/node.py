@@ -18,7 +18,7 @@ from weightwire.layout.manifest import MAX_SHARDS, Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import BufferPool
 from weightwire.memory.device_buffers import DevicePools
-from weightwire.protocol.coordinator_pb2 import Holder, Record
+from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.link import Link
 from weightwire.protocol.names import show
@@ -84,6 +84,7 @@ class Node:
             _MANIFEST_ROWS, lambda manifest: max(len(manifest), _LEAST_ROWS)
         )
         self._stamps: LRUCache[tuple[str, str], int] = LRUCache(4096)
+        self._attempts: LRUCache[object, tuple[str, int, int]] = LRUCache(4096)
         self._warnings: TTLCache[str, None] = TTLCache(256, _REMINDER_SECONDS)
 
     def require_open(self) -> None:
@@ -279,6 +280,16 @@ class Node:
             key = record.name.model, record.name.version
             with self._lock:  # The archive may have the same bytes under a later stamp.
                 self._stamps[key] = max(record.stamp, self._stamps.get(key, 0))
+
+    def count_attempt(self, name: Name, rank: Rank) -> tuple[int, int]:
+        """Of the times that this rank has published the name: since which with these bytes, and
+        which this is."""
+        key = name.model, name.version, name.variant, rank.run, rank.number
+        with self._lock:
+            content, first, last = self._attempts.get(key, ("", 0, 0))
+            span = first if content == rank.content else last + 1, last + 1
+            self._attempts[key] = rank.content, *span
+            return span
 
     def _cut_off(self, offers: Sequence[Offer]) -> None:
         for offer in offers:

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from weightwire.fabric.bypass import COMPLETE
 from weightwire.layout.manifest import Manifest
@@ -35,6 +35,14 @@ class Annex(Protocol):
         """Afterwards nobody can read the memory through it."""
 
 
+class Provenance(NamedTuple):
+    """What `save` needs to know of the moment of `publish`."""
+
+    config: str = ""
+    tombstone: bytes | None = None  # The archive's for this name, if it answered.
+    attempts: tuple[int, int] = (0, 0)  # The first and last publish of these bytes by this rank.
+
+
 @dataclass(eq=False)
 class Offer:
     record: Record
@@ -51,6 +59,7 @@ class Offer:
     lost_name: bool = False  # It was retired, or stands for other bytes now.
     spoiled: str = ""  # What was found to have happened to its bytes.
     patches: "Patches | None" = None
+    provenance: Provenance = field(default_factory=Provenance)
     on_release: Callable[[], None] = lambda: None
     _annexes: list[Annex] = field(default_factory=list)
     _pulls: dict[Channel, Open] = field(default_factory=dict)

@@ -23,7 +23,7 @@ from weightwire.transfer.given import inspect, require_torch
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.lookout import Lookout, may_go_without_coordinator, warn_once
 from weightwire.transfer.node import Node
-from weightwire.transfer.offer import Offer
+from weightwire.transfer.offer import Offer, Provenance
 from weightwire.transfer.presence import LISTED, Presence
 from weightwire.transfer.results import Report, facts_of
 from weightwire.transfer.saving import config_of
@@ -65,7 +65,6 @@ def publish(
         return _publish_folder(node, record, tensors, place, clock, copy or dtype is not None)
     require_torch()
     loan, base, one_by_one = None, None, _comes_one_by_one(tensors)
-    config = "" if node.archive is None else config_of(tensors)
     node.listen()
     with ExitStack() as on_failure:
         if copy or dtype is not None or one_by_one:
@@ -95,18 +94,18 @@ def publish(
         memory.wait_for_devices()
         digests = digest_blocks(memory, memory.placement.digest_kind, node.pool)
         offer = first_offer(record, catalog, memory, digests, rank)
+        if node.archive is not None:
+            offer.provenance = Provenance(config=config_of(tensors))
         if base is not None:
             offer.patches, record.base = SnapshotPatches(memory, *base), base[0].version
         offer, report = _announce(node, offer, clock)
         on_failure.pop_all()
 
     if loan is None:
-        return Holding(node, offer.record, offer, named.copy, report, config=config)
+        return Holding(node, offer.record, offer, named.copy, report)
     node.staging.note_latest(loan, Snapshot(record.name.version, memory, digests), as_base=delta)
     held = partial(_hand_out, loan, record.name)
-    return Holding(
-        node, offer.record, offer, held, report, on_release=loan.give_back, config=config
-    )
+    return Holding(node, offer.record, offer, held, report, on_release=loan.give_back)
 
 
 def _publish_folder(
@@ -132,9 +131,9 @@ def _announce(node: Node, offer: Offer, clock: Operation) -> tuple[Offer, Report
     _, presence = node.listen()
     with ExitStack() as on_failure:
         on_failure.callback(node.release, [offer], 0)
-        _require_free_in_archive(node, offer)
+        archived_stamp = _consult_archive(node, offer)
         node.admit_readers(offer)
-        _list(node, presence, offer)
+        _list(node, presence, offer, archived_stamp)
         on_failure.pop_all()
     if offer.record.stamp:
         node.remember_stamp(offer.record)
@@ -144,34 +143,53 @@ def _announce(node: Node, offer: Offer, clock: Operation) -> tuple[Offer, Report
     return offer, report
 
 
-def _list(node: Node, presence: Presence, offer: Offer) -> None:
+def _list(node: Node, presence: Presence, offer: Offer, archived_stamp: int) -> None:
+    """Bytes that are archived keep their place in the order, as they would with any holder."""
+
+    def stamp(value: int) -> None:
+        if offer.rank is None:
+            offer.record.stamp = value
+        else:
+            offer.rank.since = value
+
     patience = None if may_go_without_coordinator(node) else node.settings.timeout
+    stamp(archived_stamp)
     try:
         reply = presence.announce(offer, patience)
     except Unavailable as error:
         if patience is not None:
             raise
         warn_once(node, f"{error}. Going on with the archive alone.")
-        if offer.rank is None:
-            offer.record.stamp = time.time_ns()
-        else:
-            offer.rank.since = time.time_ns()
+        stamp(archived_stamp or time.time_ns())
         return presence.keep_listed(offer)
+    if archived_stamp and reply.outcome not in LISTED:  # The coordinator knows of later events.
+        stamp(0)
+        reply = presence.announce(offer, node.settings.timeout)
     if reply.outcome == AnnounceReply.TAKEN and _rename(node, offer, reply.record):
         reply = presence.announce(offer, node.settings.timeout)
     if reply.outcome not in LISTED:
         raise _conflict(offer, reply)
 
 
-def _require_free_in_archive(node: Node, offer: Offer) -> None:
-    """An archived copy counts as a holder. If the archive is silent now, `save` finds it out."""
-    lookout, rank = Lookout(node, node.settings.timeout), offer.rank
-    commit = lookout.ask_archive(lambda archive, effort: archive.find(offer.record.name, effort))
+def _consult_archive(node: Node, offer: Offer) -> int:
+    """Refuse a name that it has other bytes under. Returns the stamp of the same bytes, or 0.
+
+    If it is silent now, `save` finds that out.
+    """
+    if (archive := node.archive) is None:
+        return 0
+    name, rank = offer.record.name, offer.rank
+    commit, tombstone = Lookout(node, node.settings.timeout).ask_archive(
+        lambda _, effort: (archive.find(name, effort), archive.tombstone(name, effort))
+    ) or (None, None)
+    attempts = (0, 0) if rank is None else node.count_attempt(name, rank)
+    offer.provenance = offer.provenance._replace(tombstone=tombstone, attempts=attempts)
     place = (0, 1) if rank is None else (rank.number, rank.world_size)
-    if node.archive is not None and commit and not has_content(commit, offer.content, *place):
+    if commit is not None and not has_content(commit, offer.content, *place):
         _rename(node, offer, commit.record)
         if not has_content(commit, offer.content, *place):
-            raise taken(commit, node.archive)
+            raise taken(commit, archive)
+    return 0 if commit is None else commit.stamp
 
 
 def _comes_one_by_one(tensors: object) -> bool:

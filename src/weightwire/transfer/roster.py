@@ -14,7 +14,7 @@ from weightwire.fabric.schedule import SMALL_BYTES
 from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.directory_client import DirectoryClient
-from weightwire.protocol.names import show
+from weightwire.protocol.names import show, show_ranks
 from weightwire.storage.archive.records import Commit
 from weightwire.transfer.lookout import Lookout
 from weightwire.transfer.node import Node
@@ -84,6 +84,11 @@ class Roster:
                     "every rank publish it with the same `run`, and hold it until all have"
                 )
             if lookout.is_over:
+                if unsaved := lookout.ask_archive(lambda a, effort: a.unsaved_ranks(name, effort)):
+                    raise Unavailable(
+                        f"After {timeout:g} s, {show(name)} is not complete, as the archive lacks "
+                        f"{show_ranks(unsaved)}: have every rank save it, with the same `run`"
+                    )
                 how = "of `peers`" if self._node.settings.peers else "with `weightwire status`"
                 raise NotFound(
                     f"Nobody has {show(self._name)} after {timeout:g} s: check the names {how}, "

@@ -16,6 +16,7 @@ import numpy as np
 
 from weightwire.layout.columns import Ints, ints
 from weightwire.layout.slices import Selection, Slices, count_of
+from weightwire.memory import gil
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
 from weightwire.memory.cutting import cut, digest_again
 from weightwire.memory.device_buffers import CannotShare, DevicePools
@@ -99,7 +100,8 @@ class Session:
                 elif kind == "read":
                     self._read(selection, request)
                 elif kind == "patch":
-                    self._patch(selection, request.densest)
+                    with gil.in_short_turns():
+                        self._patch(selection, request.densest)
                 else:
                     getattr(self, f"_{kind}")(selection)
             else:

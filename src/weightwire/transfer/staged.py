@@ -1,6 +1,6 @@
 """A staged pull: fetched into a buffer while the model keeps running, and applied in one copy."""
 
-from weightwire.errors import LayoutMismatch
+from weightwire.errors import InvalidInput, LayoutMismatch
 from weightwire.memory.base import Memory
 from weightwire.memory.window import digest_blocks
 from weightwire.protocol.coordinator_pb2 import Name
@@ -23,8 +23,14 @@ class Staged:
 
     def seed(self, last_content: str, *, may_read: bool) -> None:
         """For a delta, the buffer needs the base. It usually still has that from the last step."""
-        if may_read and self._had != (last_content, self.buffer.manifest):
-            self._loan.slot.copy_from(self._given.rows, self.buffer)
+        if not may_read or self._had == (last_content, self.buffer.manifest):
+            return
+        try:  # It may have been offloaded while the pull waited.
+            given = inspect(self._into, writable=True)
+        except InvalidInput:
+            return
+        if given.memory.manifest == self._given.memory.manifest:
+            self._loan.slot.copy_from(given.rows, self.buffer)
 
     def note_full(self, content: str) -> None:
         self._loan.slot.holds = content, self.buffer.manifest

@@ -25,7 +25,8 @@ def wait_for_version(node: Node, model: str, after: str, timeout: float) -> str:
         stamp = stamp or next((each.stamp for each in archived if each.version == after), 0)
         found = [reply.record] if reply.HasField("record") else []
         found += [each.record for each in archived[-1:]]
-        return max((r for r in found if r.stamp > stamp), key=lambda r: r.stamp, default=None)
+        later = (each for each in found if each.stamp > max(stamp, reply.floor))
+        return max(later, key=lambda each: each.stamp, default=None)
 
     record = look(watches=False)  # It does not wait, to learn where `after` stands.
     with node.following.waiting(model, stamp):

@@ -10,6 +10,7 @@ import xxhash
 from weightwire.errors import WeightwireError
 from weightwire.layout.columns import Bools, Ints
 from weightwire.layout.recutting import words_of
+from weightwire.memory import gil
 from weightwire.memory.digests import digest_runs
 from weightwire.memory.patches import apply_patches
 from weightwire.storage.archive import keys
@@ -34,6 +35,7 @@ class Chain:
         self.top = archive.index(model, part.index, part.checksum, effort)
         self._links = [self.top]
 
+    @gil.in_short_turns()
     def read(self, blocks: Ints, runs: Ints) -> int:
         """Fill host memory, and check it. Returns the bytes that this took."""
         manifest, left = self.top.manifest, np.arange(len(blocks), dtype=np.int64)

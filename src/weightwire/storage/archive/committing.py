@@ -46,7 +46,7 @@ class Committer:
         """
         if (markers := self._all_markers(job_age)) is None:
             is_over = self.is_done()  # Another rank may have been quicker, and have tidied up.
-        elif known and list(known) != [marker.content for marker in markers]:
+        elif not _belong_together(markers, known):
             is_over = False
         else:
             whole = self._join(markers)
@@ -87,6 +87,14 @@ class Committer:
             shares=[[part.manifest, part.content] for part in parts],
             parts=parts,
         )
+
+
+def _belong_together(markers: list[Commit], known: Sequence[str]) -> bool:
+    """A job may publish a name again with other bytes, while some markers are from before."""
+    if known:
+        return list(known) == [marker.content for marker in markers]
+    firsts, lasts = zip(*(marker.attempts for marker in markers), strict=True)
+    return bool(max(firsts) <= min(lasts))
 
 
 def has_content(commit: Commit, content: str, rank: int, world_size: int) -> bool:

@@ -29,6 +29,10 @@ def of_run(name: Name, run: str) -> str:
     return f"{of_markers(name.model, name.version)}/{_key(run, name.variant)}"
 
 
+def of_tombstone(model: str, version: str) -> str:
+    return f"{_key(model)}/retired/{_key(version)}"
+
+
 def of_data(model: str) -> str:
     return f"{_key(model)}/data"
 

@@ -52,6 +52,9 @@ class Commit:
     shares: list[list[str]]  # The record's: each manifest's digest, and content id.
     unchecked: bool
     config: str  # For `export`.
+    attempts: list[
+        int
+    ]  # In a marker: the first and last times that its rank published these bytes.
     folder: str
     parts: list[Part]
 

@@ -84,7 +84,8 @@ def prune(
     for commit in removed:
         for folder in commit.folders:
             ended[folder] = max(ended[folder], written.get(keys.of_commit(commit.name), cutoff))
-    doomed = [entry for entry in markers if entry.modified < cutoff]
+    tombstones = vault.list(f"{model_key}/retired", effort)
+    doomed = [entry for entry in (*markers, *tombstones) if entry.modified < cutoff]
     doomed += [
         entry
         for folder, entry in _data_files(archive, model_key, effort)
@@ -104,9 +105,12 @@ def _all_commits(archive: Archive, model_key: str, effort: Effort) -> list[Commi
 
 
 def _choose(commits: list[Commit], keep: int) -> tuple[list[Commit], list[Commit]]:
-    """Variants go with their version, which stands where its checkpoint's own tensors do."""
-    stamps = {c.version: c.stamp for c in sorted(commits, key=lambda c: not c.variant)}
-    last = set(sorted(stamps, key=stamps.__getitem__)[::-1][:keep])
+    """Variants go with their version. Versions that have only variants are counted apart."""
+    main = [commit.version for commit in reversed(commits) if not commit.variant]
+    others = dict.fromkeys(commit.version for commit in reversed(commits))
+    for version in main:
+        del others[version]
+    last = {*main[:keep], *list(others)[:keep]}
     needed = {folder for c in commits if c.version in last for folder in c.folders}
     older = [commit for commit in commits if commit.version not in last]
     bases = [commit for commit in older if commit.folder in needed]

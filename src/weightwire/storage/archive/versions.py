@@ -1,7 +1,10 @@
 """Finding versions in an archive, and their indexes."""
 
 import logging
+import re
 import threading
+import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 _LANES = 16
 _REMEMBERED_PARTS = 200_000
 _LEAST_ROWS = 200
+_MAX_TOMBSTONE_BYTES = 1024
 _A = TypeVar("_A")
 _B = TypeVar("_B")
 
@@ -85,12 +89,27 @@ class Archive:
     def retire(self, model: str, version: str, effort: Effort) -> bool:
         """Frees the name, and says whether it was in use. Its data stays, for later deltas."""
         folders = keys.of_markers(model, version), keys.of_commits(model, version)
-        found = False
+        found, nonce = False, uuid.uuid4().hex.encode()
+        self.vault.put(keys.of_tombstone(model, version), [nonce], len(nonce), effort)
         for folder in folders:  # Markers first, or a rank could commit it again.
             names = [entry.file.name for entry in self.vault.list(folder, effort)]
             self.vault.delete(names, effort)
             found |= bool(names)
         return found
+
+    def tombstone(self, name: Name, effort: Effort) -> bytes:
+        """It differs after each `retire`, so a writer can tell of one with no clock."""
+        key = keys.of_tombstone(name.model, name.version)
+        return self.vault.get(key, _MAX_TOMBSTONE_BYTES, effort) or b""
+
+    def unsaved_ranks(self, name: Name, effort: Effort) -> list[int]:
+        """Of the run that has saved last, if it is not complete."""
+        listed = self.vault.list(keys.of_markers(name.model, name.version), effort)
+        ranks = defaultdict[tuple[str, int], set[int]](set)
+        for entry in sorted(listed, key=lambda entry: entry.modified, reverse=True):
+            if found := re.fullmatch(r"(.+)/(\d{1,5})-of-(\d{1,5})\.json", entry.file.name):
+                ranks[found[1], int(found[3])].add(int(found[2]))
+        return next((sorted({*range(size)} - saved) for (_, size), saved in ranks.items()), [])
 
     def read_record(self, key: str, effort: Effort) -> Commit | None:
         data = self.vault.get(key, records.MAX_BYTES, effort)

@@ -16,6 +16,7 @@ from weightwire.layout.blocks import batches
 from weightwire.layout.columns import Ints, ints
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.recutting import words_of
+from weightwire.memory import gil
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import BufferPool
 from weightwire.memory.digests import Digests, digest_runs
@@ -141,6 +142,7 @@ def _sound_patches(shards: Shards, step: Step) -> list[bytes | None]:
     table = manifest.blocks
     patches: list[bytes | None] = [None] * len(table)
 
+    @gil.in_short_turns()
     def make(batch: slice) -> None:
         made = dict(enumerate(step.patches_of(np.r_[batch]), batch.start))
         blocks = ints([block for block, patch in made.items() if patch is not None])

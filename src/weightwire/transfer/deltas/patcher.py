@@ -20,6 +20,7 @@ from weightwire.fabric.payoff import Luck
 from weightwire.layout.columns import Bools, Ints, ints
 from weightwire.layout.plan import Piece, Plan
 from weightwire.layout.recutting import words_of
+from weightwire.memory import gil
 from weightwire.memory.digests import Digests
 from weightwire.memory.patches import apply_patches
 from weightwire.memory.window import Window
@@ -100,6 +101,7 @@ class Patcher:
                 attempt(np.delete(parcels, largest))
         return done
 
+    @gil.in_short_turns()
     def _try(
         self,
         source: PatchSource,
