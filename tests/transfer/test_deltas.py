@@ -26,7 +26,7 @@ from tests.support.steps import (
 )
 from weightwire.fabric import payoff
 from weightwire.layout.dtypes import DTYPES
-from weightwire.memory import gil
+from weightwire.memory import gil, patches
 from weightwire.memory.slots import Slot
 from weightwire.transfer import roster, session
 from weightwire.transfer.deltas import snapshots
@@ -144,6 +144,18 @@ def test_across_resharding_and_through_a_relay(connect, far, model, theirs, ours
     for into in (cut(FIRST, *ours, 1), cut(FIRST, 1 - ours[0], 2, 0)):
         assert_was_delta(far().pull(model, "2", into).report)
         assert_exact(into, SECOND)
+
+
+@pytest.mark.parametrize("device", ["cpu", "staged"])
+def test_small_tensors_are_compared_in_one_go(connect, far, model, monkeypatch, device):
+    before, calls = {str(n): noise((1000 + n,), torch.bfloat16, n) for n in range(300)}, []
+    with passing_tensors_on(device):
+        offer_step(connect(), model, before, after := stepped(before, 1))
+    deal_out = patches._deal_out
+    monkeypatch.setattr(patches, "_deal_out", lambda *a: calls.append(a) or deal_out(*a))
+    assert_was_delta(far().pull(model, "2", into := copy_of(before)).report, 0.05)
+    assert_same_bytes(into, after)
+    assert len(calls) == 1
 
 
 def test_relays_pass_on_the_encoded_form_while_they_read(connect, far, model, monkeypatch):

@@ -61,7 +61,8 @@ def encode(changes: Changes, bases: Ints) -> list[bytes]:
     gaps -= further * _FURTHER
     further += 1
     further[0] -= 1
-    marks = np.cumsum(further, dtype=np.int64)
+    marks = further.astype(np.int64)
+    np.cumsum(marks, out=marks)
     steps = np.full(marks[-1] + 1, _FURTHER, dtype=np.uint8)
     steps[marks] = gaps.astype(np.uint8)
 
@@ -163,7 +164,8 @@ def _unpack(parts: Sequence[_Frames], word: int, lengths: Ints, bases: Ints) -> 
     marks, ends = np.flatnonzero(is_mark), np.cumsum(count[runs])
     if len(marks) != ends[-1] or not np.array_equal(marks[ends - 1], lasts):
         raise ValueError
-    reached = np.cumsum(steps + is_mark.view(np.uint8), dtype=np.int64)
+    reached = (steps + is_mark.view(np.uint8)).astype(np.int64)
+    np.cumsum(reached, out=reached)
     before = np.concatenate(([0], reached[lasts[:-1]]))
     if (reached[lasts] - before > lengths[runs]).any():
         raise ValueError

@@ -102,15 +102,26 @@ def _in_slices(wanted: _Places, changes: Changes) -> list[bytes]:
 
 
 def _move(at: Ints, count: Ints, shape: Ints, shift: Ints, other: Ints) -> tuple[Ints, Bools]:
-    """From row-major numbers in one box to those in another, and whether each lies in that."""
+    """From row-major numbers in one box to those in another, and whether each lies in that.
+
+    It overwrites `at`.
+    """
     strides = dense_strides(other, np.ones_like(count))
     moved, inside = np.zeros_like(at), np.ones(len(at), dtype=bool)
     for axis in reversed(range(shape.shape[1])):
         if axis and (shape[:, axis] == 1).all() and not shift[:, axis].any():
             continue
-        at, index = np.divmod(at, np.repeat(shape[:, axis], count)) if axis else (at, at.copy())
-        index += np.repeat(shift[:, axis], count)
-        inside &= index.view(np.uint64) < np.repeat(other[:, axis], count).view(np.uint64)
-        index *= np.repeat(strides[:, axis], count)
+        index = at
+        if axis:
+            at = index // (size := _for_each(shape[:, axis], count))
+            index -= at * size
+        index += _for_each(shift[:, axis], count)
+        inside &= index.view(np.uint64) < _for_each(other[:, axis], count).view(np.uint64)
+        index *= _for_each(strides[:, axis], count)
         moved += index
     return moved, inside
+
+
+def _for_each(column: Ints, count: Ints) -> Ints:
+    """A value for each change. Where one will do for all, numpy is several times as fast."""
+    return column[:1] if (column == column[0]).all() else np.repeat(column, count)

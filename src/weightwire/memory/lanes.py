@@ -4,14 +4,33 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import TypeVar
 
+_MAX_BUSY_CORES = 8
 _T = TypeVar("_T")
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def on_a_core() -> Iterator[None]:
+    """Around work that waits for nothing else. More of it at once than there are cores would
+    only share their caches, and multiply its scratch memory by the number of readers."""
+    with _cores():
+        yield
+
+
+@cache
+def _cores() -> threading.Semaphore:
+    return threading.Semaphore(min(usable_cores(), _MAX_BUSY_CORES))
+
+
+os.register_at_fork(after_in_child=_cores.cache_clear)
 
 
 def run_lanes(

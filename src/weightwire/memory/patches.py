@@ -12,13 +12,15 @@ from weightwire.layout.columns import Bools, Ints, spread
 from weightwire.layout.patch_codec import Changes, decode, encode
 from weightwire.memory import gil
 from weightwire.memory.host import array_at
+from weightwire.memory.lanes import on_a_core
 
 DENSEST = 0.5  # A block with more of its words changed always goes whole.
 
-_MAX_PADDING = 64
-_STEP_BYTES = 2 << 20  # What the comparison has found is then still in the CPU's cache.
+_PAGE_BYTES = 4096  # No gap that is shorter can have a page that is not mapped.
+_STEP_BYTES = 4 << 20  # What the comparison has found is then still in the CPU's cache.
 _LONG_STEP_BYTES = 16 << 20
-_CHANGES_AT_ONCE, _MANY_CHANGES = 1 << 16, 1 << 19
+_CACHED_CHANGES = 1 << 12  # Their lines are still in the cache when they are written back.
+_CHANGES_AT_ONCE, _MANY_CHANGES = 1 << 17, 1 << 19
 
 Compare = Callable[[int, int, int, int, int], tuple[Ints, NDArray[Any]] | None]
 """Takes two addresses, a length in words, the word and a limit. Gives each change's place and
@@ -38,6 +40,7 @@ def compare_on_host(
     return at, (after.take(at) - before.take(at)).view(f"<u{word}")
 
 
+@on_a_core()
 def diff_runs(
     old: Ints,
     new: Ints,
@@ -47,7 +50,7 @@ def diff_runs(
 ) -> list[bytes | None]:
     """`None` for a run that has more than `densest` of its words changed.
 
-    Runs under 64 bytes apart in both copies are compared in one go, with what lies between.
+    Runs under a page apart in both copies are compared in one go, with what lies between.
     """
     patches: list[bytes | None] = [None] * len(new)
     is_brisk = compare is compare_on_host and not gil.is_contended()
@@ -80,11 +83,13 @@ def diff_runs(
     return patches
 
 
+@on_a_core()
 def apply_patches(
     patches: Sequence[bytes | None], runs: Ints, words: Ints, *, undo: bool = False
 ) -> Bools:
     """In host memory. Returns which were sound, and leaves the runs of the others as they were."""
     applied = np.zeros(len(runs), dtype=bool)
+    step = _MANY_CHANGES if gil.is_contended() else _CACHED_CHANGES
     for word, which in _by_word(words, runs[:, 0] % words):
         first = int(runs[which, 0].min())
         bases, lengths = (runs[which, 0] - first) // word, runs[which, 1] // word
@@ -92,8 +97,10 @@ def apply_patches(
         # is safe on it: `take` and `ufunc.at` may copy all of it, and the latter writes that back.
         memory = array_at(first, (int((bases + lengths).max()),), word).view(f"<u{word}")
         some = [patches[run] for run in which.tolist()]
-        for done, (_, at, diff) in decode(some, word, lengths, bases, changes_at_once()):
-            memory[at] += np.negative(diff) if undo else diff
+        for done, (_, at, diff) in decode(some, word, lengths, bases, changes_at_once() // 2):
+            diff = np.negative(diff) if undo else diff
+            for start in range(0, len(at), step):
+                memory[at[start : start + step]] += diff[start : start + step]
             applied[which[done]] = True
     return applied
 
@@ -105,6 +112,8 @@ def _places_of(flags: Bools, limit: int) -> Ints | None:
     more are. So this finds the octets that have any, in a list padded to be that full, and then
     the flags in those.
     """
+    if len(flags) < _PAGE_BYTES:
+        return few if len(few := flags.nonzero()[0]) <= limit else None
     octets = np.packbits(flags, bitorder="little")
     count = len(octets)
     padded = np.ones(count + count // 8, dtype=bool)
@@ -131,7 +140,7 @@ def _by_word(words: Ints, misalignment: Ints) -> Iterator[tuple[int, Ints]]:
 
 def _stretches(old: Ints, new: Ints, step: int) -> list[tuple[int, int]]:
     gap = new[1:, 0] - new[:-1].sum(axis=1)
-    joins = (gap >= 0) & (gap < _MAX_PADDING) & (np.diff(new[:, 0] - old[:, 0]) == 0)
+    joins = (gap >= 0) & (gap < _PAGE_BYTES) & (np.diff(new[:, 0] - old[:, 0]) == 0)
     joins &= np.diff((np.cumsum(new[:, 1]) - 1) // step) == 0
     edges = [0, *(np.flatnonzero(~joins) + 1).tolist(), len(new)]
     return list(pairwise(edges))

@@ -3,6 +3,7 @@
 The commit is one conditional write, so a version is all there or absent, and a name has one winner.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from weightwire.storage.archive import keys
 from weightwire.storage.archive.records import Commit
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.effort import Effort
+
+log = logging.getLogger(__name__)
 
 
 class Committer:
@@ -47,6 +50,11 @@ class Committer:
         if (markers := self._all_markers(job_age)) is None:
             is_over = self.is_done()  # Another rank may have been quicker, and have tidied up.
         elif not _belong_together(markers, known):
+            log.warning(
+                "The ranks have saved %s from different calls of publish(), so it is not complete "
+                "until each has saved its last.",
+                show(self._draft.name),
+            )
             is_over = False
         else:
             whole = self._join(markers)

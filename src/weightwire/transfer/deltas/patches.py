@@ -16,6 +16,7 @@ from weightwire.layout.manifest import Manifest
 from weightwire.layout.patch_codec import count_changes
 from weightwire.layout.recutting import recut, words_of
 from weightwire.layout.slices import Selection, Slices
+from weightwire.memory.lanes import on_a_core
 from weightwire.memory.patches import DENSEST, changes_at_once
 
 Layers = Sequence[bytes] | None
@@ -108,7 +109,8 @@ def cut_from_blocks(
         given = [(block, patch) for block in blocks for patch in layers[block] or () if patch]
         held = Slices.of_blocks(manifest, ints([block for block, _ in given]))
         try:
-            made = recut(manifest, held, [p for _, p in given], slices.take(ints(able[batch])))
+            with on_a_core():
+                made = recut(manifest, held, [p for _, p in given], slices.take(ints(able[batch])))
         except ValueError:
             continue
         for number, patch in zip(able[batch], made, strict=True):

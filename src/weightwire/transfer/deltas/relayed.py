@@ -10,6 +10,7 @@ from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Plan
 from weightwire.layout.recutting import recut
 from weightwire.layout.slices import Slices
+from weightwire.memory.lanes import on_a_core
 from weightwire.transfer.deltas.patches import Patches, in_small_batches
 
 
@@ -56,7 +57,8 @@ class RelayedPatches(Patches):
             given = sorted({parcel for place in mixed[batch] for parcel in found[place]})
             held, patches = plan.wanted.take(ints(given)), [parcels[parcel] for parcel in given]
             wanted = Slices.of_blocks(self.manifest, blocks[mixed[batch]])
-            made = recut(self.manifest, held, patches, wanted)
+            with on_a_core():
+                made = recut(self.manifest, held, patches, wanted)
             for place, patch in zip(mixed[batch], made, strict=True):
                 results[place] = patch
         return results

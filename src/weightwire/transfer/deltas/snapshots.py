@@ -1,6 +1,7 @@
 """A publisher's patches: how its snapshot differs from the one before."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -10,7 +11,6 @@ from weightwire.layout.manifest import Manifest
 from weightwire.layout.recutting import words_of
 from weightwire.memory.base import Memory
 from weightwire.memory.patches import Compare, compare_on_host, diff_runs
-from weightwire.memory.regions import HOST
 from weightwire.transfer.deltas.patches import Patches
 from weightwire.transfer.staging import Loan, Snapshot
 
@@ -35,10 +35,7 @@ class SnapshotPatches(Patches):
             return patches
         (old, new), theirs = both, self._base_blocks[blocks]
         rows = self.manifest.blocks.row[blocks]
-        before = old.placement.regions.owner[old.manifest.blocks.row[theirs]]
-        pairs = before * len(new.owners) + new.placement.regions.owner[rows]
-        for pair in set(pairs.tolist()):
-            some, compare = np.flatnonzero(pairs == pair), _compare_for(old, new, pair)
+        for some, compare in _comparers(old, old.manifest.blocks.row[theirs], new, rows):
             runs = old.placement.runs[theirs[some]], new.placement.runs[blocks[some]]
             made = diff_runs(*runs, words_of(self.manifest, rows[some]), densest, compare)
             for place, patch in zip(some.tolist(), made, strict=True):
@@ -50,13 +47,24 @@ class SnapshotPatches(Patches):
         self._loan.give_back()
 
 
-def _compare_for(old: Memory, new: Memory, pair: int) -> Compare:
-    storages = old.owners[pair // len(new.owners)], new.owners[pair % len(new.owners)]
-    if (new.placement.regions.device == HOST).all():
-        return compare_on_host
+def _comparers(
+    old: Memory, theirs: Ints, new: Memory, ours: Ints
+) -> Iterator[tuple[Ints, Compare]]:
+    """Places among these pairs of rows, in as few groups as can be, and how to compare each."""
+    if not new.placement.devices:
+        yield np.arange(len(ours), dtype=np.int64), compare_on_host
+        return
     from weightwire.memory.device_patches import compare_on_device
 
-    return partial(compare_on_device, storages)
+    before, after = (
+        [memory.owners[owner] for owner in memory.placement.regions.owner[rows].tolist()]
+        for memory, rows in ((old, theirs), (new, ours))
+    )
+    groups = defaultdict(list)
+    for place, (first, second) in enumerate(zip(before, after, strict=True)):
+        groups[first.data_ptr(), second.data_ptr()].append(place)
+    for places in groups.values():
+        yield ints(places), partial(compare_on_device, (before[places[0]], after[places[0]]))
 
 
 @lru_cache(maxsize=4)
