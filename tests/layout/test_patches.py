@@ -51,9 +51,11 @@ def applied(patch, words):
     ),
     densest=st.sampled_from([0.05, 0.5, 1]),
     seed=st.integers(0, 99),
+    unit=st.sampled_from([1, 8]),
 )
-def test_round_trip(in_one_call, busy, runs, densest, seed):
+def test_round_trip(in_one_call, busy, runs, densest, seed, unit):
     """The runs are of any alignment, and what lies between them differs too."""
+    runs = [(word, count * unit, share, gap * unit) for word, count, share, gap in runs]
     random, table, end = np.random.default_rng(seed), [], 0
     for word, count, _, padding in runs:
         table.append((end + padding, word * count))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.columns import Bools, Ints, spread
-from weightwire.layout.patch_codec import Changes, decode, encode
+from weightwire.layout.patch_codec import MAX_WORD, Changes, decode, encode
 from weightwire.memory import gil
 from weightwire.memory.host import array_at
 from weightwire.memory.lanes import on_a_core
@@ -20,7 +20,7 @@ _PAGE_BYTES = 4096  # No gap that is shorter can have a page that is not mapped.
 _STEP_BYTES = 4 << 20  # What the comparison has found is then still in the CPU's cache.
 _LONG_STEP_BYTES = 16 << 20
 _CACHED_CHANGES = 1 << 12  # Their lines are still in the cache when they are written back.
-_CHANGES_AT_ONCE, _MANY_CHANGES = 1 << 17, 1 << 19
+_CHANGES_AT_ONCE, _MANY_CHANGES = 1 << 16, 1 << 19
 
 Compare = Callable[[int, int, int, int, int], tuple[Ints, NDArray[Any]] | None]
 """Takes two addresses, a length in words, the word and a limit. Gives each change's place and
@@ -34,10 +34,16 @@ def changes_at_once() -> int:
 def compare_on_host(
     old: int, new: int, length: int, word: int, limit: int
 ) -> tuple[Ints, NDArray[Any]] | None:
-    before, after = array_at(old, (length,), word), array_at(new, (length,), word)
-    if (at := _places_of(before != after, limit)) is None:
+    """Eight bytes at a time where it can, and then word by word in those that differ."""
+    wide = word if (old | new | length * word) % MAX_WORD else MAX_WORD
+    before, after = (array_at(each, (length * word // wide,), wide) for each in (old, new))
+    if (groups := _places_of(before != after, limit)) is None:
         return None
-    return at, (after.take(at) - before.take(at)).view(f"<u{word}")
+    diff = after.take(groups).view(f"<u{word}")
+    diff -= before.take(groups).view(diff.dtype)
+    if len(changed := (diff != 0).nonzero()[0]) > limit:
+        return None
+    return _among(groups, changed, wide // word), diff.take(changed)
 
 
 @on_a_core()
@@ -97,7 +103,7 @@ def apply_patches(
         # is safe on it: `take` and `ufunc.at` may copy all of it, and the latter writes that back.
         memory = array_at(first, (int((bases + lengths).max()),), word).view(f"<u{word}")
         some = [patches[run] for run in which.tolist()]
-        for done, (_, at, diff) in decode(some, word, lengths, bases, changes_at_once() // 2):
+        for done, (_, at, diff) in decode(some, word, lengths, bases, changes_at_once()):
             diff = np.negative(diff) if undo else diff
             for start in range(0, len(at), step):
                 memory[at[start : start + step]] += diff[start : start + step]
@@ -106,7 +112,7 @@ def apply_patches(
 
 
 def _places_of(flags: Bools, limit: int) -> Ints | None:
-    """`flatnonzero`, three times as fast at 1%.
+    """`flatnonzero`, faster where few are set.
 
     numpy mispredicts a branch for each flag where under a tenth are set, and has no branch where
     more are. So this finds the octets that have any, in a list padded to be that full, and then
@@ -125,10 +131,15 @@ def _places_of(flags: Bools, limit: int) -> Ints | None:
     if 2 * len(found) > count:
         return flags.nonzero()[0]
     bits = np.unpackbits(octets.take(found), bitorder="little").view(bool).nonzero()[0]
-    at: Ints = found.take(bits >> 3)
-    at <<= 3
-    bits &= 7
-    at += bits
+    return _among(found, bits, 8)
+
+
+def _among(groups: Ints, places: Ints, size: int) -> Ints:
+    """From places in some groups laid end to end, to those in all. The size is a power of two."""
+    shift = size.bit_length() - 1
+    at: Ints = groups.take(places >> shift)
+    at <<= shift
+    at += places & (size - 1)
     return at
 
 
