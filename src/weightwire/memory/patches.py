@@ -19,7 +19,7 @@ DENSEST = 0.5  # A block with more of its words changed always goes whole.
 _PAGE_BYTES = 4096  # No gap that is shorter can have a page that is not mapped.
 _STEP_BYTES = 4 << 20  # What the comparison has found is then still in the CPU's cache.
 _LONG_STEP_BYTES = 16 << 20
-_CACHED_CHANGES = 1 << 12  # Their lines are still in the cache when they are written back.
+_CACHED_CHANGES = 1 << 14  # Their lines are still in the cache when they are written back.
 _CHANGES_AT_ONCE, _MANY_CHANGES = 1 << 16, 1 << 19
 
 Compare = Callable[[int, int, int, int, int], tuple[Ints, NDArray[Any]] | None]
