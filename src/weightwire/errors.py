@@ -1,8 +1,10 @@
 """The errors that the public API raises. Each message names the cause and the way out."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 _NAMED_AT_MOST = 3
+_E = TypeVar("_E", bound=BaseException)
 
 
 class WeightwireError(Exception):
@@ -46,3 +48,9 @@ def first_few(items: Sequence[str], total: int | None = None, separator: str = "
     shown = items[:_NAMED_AT_MOST]
     rest = (len(items) if total is None else total) - len(shown)
     return separator.join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def detached(error: _E) -> _E:
+    """To be kept. Tracebacks, its own and its cause's, would keep the caller's tensors alive."""
+    error.__context__ = None
+    return error.with_traceback(None)

@@ -77,12 +77,13 @@ class Link:
                     raise
             except grpc.RpcError as error:
                 if not self._closed.is_set():
-                    failure = self._explain(error)
                     if not _is_lost(error) or time.monotonic() >= give_up:
-                        raise failure from None
+                        # In no variable, or it and this frame would keep the caller's alive.
+                        raise self._explain(error) from None
                     if not warned and time.monotonic() - began > _WARN_AFTER_SECONDS:
                         warned = True
-                        log.warning("%s. Trying for up to %.0f s.", failure, give_up - began)
+                        why = str(self._explain(error))
+                        log.warning("%s. Trying for up to %.0f s.", why, give_up - began)
             if self._closed.wait(min(random.uniform(pause / 2, pause), give_up - time.monotonic())):
                 raise InvalidInput("This client is closed: make another with connect()")
             pause = min(2 * pause, 2.0)

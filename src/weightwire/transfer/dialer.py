@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
+from weightwire.errors import detached
 from weightwire.fabric.choice import rank_transports, why_unreachable
 from weightwire.fabric.place import machine_id, may_use_rdma, network_id, why_no_rdma
 from weightwire.layout.manifest import Manifest
@@ -281,7 +282,7 @@ class Dialer:
     def _note(self, history: _History, transport: str, error: LinkError) -> None:
         history.answered = False
         history.errors.pop(transport, None)
-        history.errors[transport] = error.detached()
+        history.errors[transport] = detached(error)
         history.untried = [way for way in history.untried if way != transport]
         history.retriable = [way for way in history.retriable if way != transport]
         if not error.lasting:

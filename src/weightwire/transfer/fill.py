@@ -93,7 +93,7 @@ class Fill:
         patched = Patched()
         if self.patcher is not None:
             window_on = partial(self._window, source=source, staged=True)
-            patched = self.patcher.patch(source, plan, parcels, window_on, cut_up)
+            patched = self.patcher.patch(source, plan, parcels, window_on, cut_up, self.mark_dirty)
         if patched.patches and self.keeps_digests and same_kind:
             done = ints(list(patched.digests))
             digests = np.array(list(patched.digests.values()), dtype=np.uint64)

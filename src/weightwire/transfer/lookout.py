@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from weightwire.errors import Unavailable, WeightwireError
+from weightwire.errors import Unavailable, WeightwireError, detached
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
@@ -55,7 +55,7 @@ class Lookout:
                 answer, self.directory_failure = call(wait, None), None
                 return answer
         except Unavailable as error:
-            self.directory_failure = error.with_traceback(None)
+            self.directory_failure = detached(error)
             warn_once(node, f"{error}. Going on with the archive alone.")
         time.sleep(max(until - time.monotonic(), 0))
         return None
@@ -67,7 +67,7 @@ class Lookout:
         try:
             answer = call(archive, Effort(min(self._timeout, stall), stall, UNANSWERED_SECONDS))
         except WeightwireError as error:
-            self.archive_failure = error.with_traceback(None)
+            self.archive_failure = detached(error)
             warn_once(self._node, f"The archive was passed over. {error}.")
             return None
         self.archive_failure = None

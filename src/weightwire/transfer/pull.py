@@ -143,7 +143,7 @@ class _TensorPull(Job):
         fill = Fill(memory, self._node.pool)
         if given is not None:
             kept = RelayedPatches(memory.manifest) if serve and sources.record.base else None
-            fill.patcher = Patcher(kept, fill.mark_dirty)
+            fill.patcher = Patcher(kept)
             fill.keeps_digests = self._node.archive is not None  # For the next pull's proof.
         if serve:  # Before the slow part of planning, so that all who follow plan at the same time.
             self._admit_followers(fill, catalog)

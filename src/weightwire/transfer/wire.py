@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import dataclass
 
+from weightwire.errors import detached
 from weightwire.fabric.schedule import Claim, Schedule
 from weightwire.fabric.swarm import FEEDS
 from weightwire.layout.columns import Ints
@@ -131,7 +132,7 @@ class _Wire:
 
     def _end(self, link: _Link, error: LinkError | None = None) -> None:
         if not link.ended:
-            link.ended, link.error = True, error and error.detached()
+            link.ended, link.error = True, error and detached(error)
             link.source.abort()
             self._changed.notify_all()
             self._sources.wake()

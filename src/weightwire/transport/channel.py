@@ -12,7 +12,7 @@ import struct
 import time
 import weakref
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
@@ -35,11 +35,6 @@ class LinkError(Exception):
     def __init__(self, message: str, *, lasting: bool = False) -> None:
         super().__init__(message)
         self.lasting = lasting  # Trying the same way again will not help.
-
-    def detached(self) -> Self:
-        """To be kept. Tracebacks, its own and its cause's, would keep the destination alive."""
-        self.__context__ = None
-        return self.with_traceback(None)
 
 
 def close_in_children(sock: socket.socket) -> socket.socket:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightwire.errors import Conflict, InvalidInput, NotFound, Unavailable, first_few
+from weightwire.errors import Conflict, InvalidInput, NotFound, Unavailable, detached, first_few
 from weightwire.fabric.place import network_id
 from weightwire.layout.survey import survey_of
 from weightwire.modelexpress.protocol import refit_pb2 as pb
@@ -202,7 +202,7 @@ def _first_answer(
                 lease.vouch()
                 return _fetch(node, shard)
             except LinkError as error:
-                errors[_who(shard)] = error.detached()
+                errors[_who(shard)] = detached(error)
         shards = [shard for shard in shards if not errors[_who(shard)].lasting]
         if not shards or node.closed or (left := deadline - time.monotonic()) <= 0:
             break

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from cachetools import LRUCache
 
-from weightwire.errors import Unavailable
+from weightwire.errors import Unavailable, detached
 from weightwire.layout.manifest import MAX_SHARDS, Manifest
 from weightwire.layout.survey import catalog_of, survey_of
 from weightwire.memory.lanes import run_lanes
@@ -70,7 +70,7 @@ class Archive:
                 if isinstance(found, Commit) and keys.of_commit(found.name) != entry.file.name:
                     raise Damaged(self.show(entry.file.name), "it is that of another version")
             except Damaged as error:
-                log.warning("%s.", found := error.with_traceback(None))
+                log.warning("%s.", found := detached(error))
             if found is not None:
                 with self._lock:
                     self._commits[entry.file] = found

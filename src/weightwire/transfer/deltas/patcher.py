@@ -46,10 +46,9 @@ class Patched:
 class Patcher:
     """For one pull. Its lanes use it at once, each with parcels of its own."""
 
-    def __init__(self, kept: RelayedPatches | None, writing: Callable[[], None]) -> None:
+    def __init__(self, kept: RelayedPatches | None) -> None:
         self.kept = kept
         self.was_far = False
-        self._writing = writing
         self._luck: defaultdict[str, Luck] = defaultdict(Luck)
         self._proven: tuple[Plan, str, Bools] | None = None
 
@@ -66,6 +65,7 @@ class Patcher:
         parcels: Ints,
         window_on: _Open,
         cut_up: Callable[[Ints], list[Piece]],
+        writing: Callable[[], None],
     ) -> Patched:
         """Called for every claim, whatever its source."""
         done, content, proven = Patched(), "", parcels[:0]
@@ -84,7 +84,7 @@ class Patcher:
                 if piece.dtype is None:  # A reader that casts does not have the base.
                     look = partial(_digests_now, window_on, piece.parcels, source.digest_kind)
                     base = Base(look, content, np.isin(piece.parcels, proven))
-                    self._try(patching, source.digest_kind, plan, piece, base, window_on, done)
+                    _try(patching, source.digest_kind, plan, piece, base, window_on, writing, done)
             gained = plan.nbytes[ints(list(done.patches)[before:])].sum()
             if is_hit := bool(gained >= _WORTHWHILE * plan.nbytes[some].sum()):
                 luck.hit()
@@ -101,36 +101,37 @@ class Patcher:
                 attempt(np.delete(parcels, largest))
         return done
 
-    @gil.in_short_turns()
-    def _try(
-        self,
-        source: PatchSource,
-        kind: str,
-        plan: Plan,
-        piece: Piece,
-        base: Base,
-        window_on: _Open,
-        done: Patched,
-    ) -> None:
-        answer = source.patches(piece.held, base)
-        done.wire_bytes += answer.nbytes
-        came = ints([n for n, patch in enumerate(answer.patches) if patch is not None])
-        if not len(came):
-            return
-        parcels, patches = piece.parcels[came], [answer.patches[n] or b"" for n in came.tolist()]
-        with window_on(parcels) as window:
-            window.gather()
-            if any(patches):
-                self._writing()
-            words = words_of(plan.needs.wanted, plan.row[parcels])
-            right = apply_patches(patches, window.runs, words)
-            if any(patches):
-                window.scatter()
-            digests = window.digests(kind)
-        right &= base.proven[came] if answer.digests is None else digests == answer.digests[came]
-        for place in np.flatnonzero(right).tolist():
-            parcel = int(parcels[place])
-            done.patches[parcel], done.digests[parcel] = patches[place], int(digests[place])
+
+@gil.in_short_turns()
+def _try(
+    source: PatchSource,
+    kind: str,
+    plan: Plan,
+    piece: Piece,
+    base: Base,
+    window_on: _Open,
+    writing: Callable[[], None],
+    done: Patched,
+) -> None:
+    answer = source.patches(piece.held, base)
+    done.wire_bytes += answer.nbytes
+    came = ints([n for n, patch in enumerate(answer.patches) if patch is not None])
+    if not len(came):
+        return
+    parcels, patches = piece.parcels[came], [answer.patches[n] or b"" for n in came.tolist()]
+    with window_on(parcels) as window:
+        window.gather()
+        if any(patches):
+            writing()
+        words = words_of(plan.needs.wanted, plan.row[parcels])
+        right = apply_patches(patches, window.runs, words)
+        if any(patches):
+            window.scatter()
+        digests = window.digests(kind)
+    right &= base.proven[came] if answer.digests is None else digests == answer.digests[came]
+    for place in np.flatnonzero(right).tolist():
+        parcel = int(parcels[place])
+        done.patches[parcel], done.digests[parcel] = patches[place], int(digests[place])
 
 
 def _digests_now(window_on: _Open, parcels: Ints, kind: str) -> Digests:
