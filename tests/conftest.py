@@ -3,6 +3,7 @@ import signal
 import sys
 import uuid
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ os.environ.update(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import weightwire as ww  # noqa: E402
+from tests.support.forks import ForkedWorker  # noqa: E402
 from tests.support.hub import Hub  # noqa: E402
 from weightwire.cli.worker import Worker  # noqa: E402
 
@@ -119,8 +121,10 @@ def spawn_many():
     """Start a `tests.support.peer.Peer` for each set of settings, each in a process of its own."""
     workers = []
 
-    def start(server, each, **how):
-        workers.extend(started := [Worker("tests.support.peer:Peer", **how) for _ in each])
+    def start(server, each, python=sys.executable, env=None):
+        is_usual = python == sys.executable and env is None
+        kind = ForkedWorker if is_usual else partial(Worker, python=python, env=env)
+        workers.extend(started := [kind("tests.support.peer:Peer") for _ in each])
         for worker, settings in zip(started, each, strict=True):
             worker.begin("connect", server, **settings)
         for worker in started:

@@ -1,6 +1,8 @@
 """The verbs, on versions that only the archive has."""
 
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,6 +24,7 @@ from tests.support.steps import (
     stepped,
     weights,
 )
+from tests.support.waiting import eventually
 from weightwire.layout.dtypes import DTYPES
 from weightwire.storage.archive import chain, writing
 from weightwire.transfer import archived
@@ -211,6 +214,22 @@ def test_the_newer_record_of_a_name_wins_over_a_regions_holders(alone, connect, 
     assert names(reader, model) == ["1", "0"]
     assert reader.wait(model, after="1") == "0"
     assert_same_bytes(reader.pull(model, "0").tensors, SMALL[5])
+
+
+def test_pulls_and_saves_leave_nothing_for_the_garbage_collector(alone):
+    trainers, reader = [alone(), alone()], alone()
+    gc.disable()
+    try:
+        live, into = copy_of(STEPS[0]), cut(STEPS[2], 1, 2, 0)
+        storages = [weakref.ref(t.untyped_storage()) for t in (live["up"], into["up"].tensor)]
+        save(trainers[0], "solo", 0, live)
+        save_all(trainers, "m", STEPS[:2])
+        for version in "01":
+            reader.pull("m", version, into).release()
+        del live, into
+        eventually(lambda: not any(storage() for storage in storages))
+    finally:
+        gc.enable()
 
 
 def test_ranks_that_disagree_are_refused(alone):

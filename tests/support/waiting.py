@@ -1,9 +1,9 @@
-import os
 import secrets
 import signal
 import socket
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from weightwire.telemetry import progress_listener
 
@@ -25,7 +25,15 @@ def kill(worker):
 
 def pause(worker):
     worker.process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, worker.process.pid, os.WSTOPPED | os.WNOWAIT)
+    eventually(lambda: is_stopped(worker))
+
+
+def is_stopped(worker):
+    """Every thread of it."""
+    with suppress(FileNotFoundError, ProcessLookupError):  # One has just ended.
+        tasks = Path(f"/proc/{worker.process.pid}/task").iterdir()
+        return {(task / "stat").read_text().rpartition(") ")[2][0] for task in tasks} == {"T"}
+    return False
 
 
 def free_port():

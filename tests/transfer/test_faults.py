@@ -15,7 +15,14 @@ from tests.support import layouts
 from tests.support.devices import DEVICES, passing_tensors_on, torch_device
 from tests.support.files import write_checkpoint
 from tests.support.layouts import assert_same_bytes, blank_like, untouched
-from tests.support.waiting import after_first_piece, eventually, free_port, kill, pause
+from tests.support.waiting import (
+    after_first_piece,
+    eventually,
+    free_port,
+    is_stopped,
+    kill,
+    pause,
+)
 
 QUICK = {"timeout": 2, "stall_timeout": 1, "buffer_bytes": "2MiB"}
 
@@ -221,7 +228,7 @@ def test_a_reader_that_was_cut_off_cannot_crash_its_holder(spawn, server, model)
     holder, reader = (spawn(server, env={"UCX_TLS": "tcp"}, transport="nixl") for _ in range(2))
     holder.call("publish", model, "plain", count=1, size=10_000_000)
     reader.begin("pull_after_pausing_itself", model, "1")
-    os.waitid(os.P_PID, reader.process.pid, os.WSTOPPED | os.WNOWAIT)
+    eventually(lambda: is_stopped(reader))
     holder.call("release", timeout=0)
     reader.process.send_signal(signal.SIGCONT)
     with pytest.raises(ww.TransferFailed):
