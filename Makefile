@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in the .venv*, .tools, .services and .libfabric folders.
+# Every target sets up what it needs, in the .venv*, .tools, .services, .cluster and .libfabric folders.
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet --disable-pip-version-check
 
@@ -10,14 +10,14 @@ RUN ?= .venv/bin/python
 READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 
 # The folders that need more than `make test` sets up, or more time than it has.
-APART = $(addprefix --ignore tests/,rl services engines modelexpress fabric_lab libfabric transport/test_nixl.py)
+APART = $(addprefix --ignore tests/,rl services cluster engines modelexpress fabric_lab libfabric transport/test_nixl.py)
 OVER_NIXL = $(patsubst %,tests/transfer/test_%.py,swarm steps faults relays resharding ranks holding staged stream casts snapshots)
 SHARING = tests/services/test_sharing.py
 
 PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
+.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-coordinator bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
 
 all: proto docs
 
@@ -40,6 +40,11 @@ test-fabric: $(READY) .libfabric/ready
 test-storage: $(READY) .services/ready
 	$(RUN) -m pytest -m "not gpu" -n 2 --dist loadfile tests/services --ignore $(SHARING)
 	$(RUN) -m pytest -m "not gpu" $(SHARING)
+
+# Chromium dials out by itself, so it gets a network with nothing but loopback.
+test-cluster: $(READY) .cluster/ready
+	unshare -rn sh -ec 'ip link set lo up; exec "$$@"' sh \
+	    $(RUN) -m pytest -m "not gpu" $(or $(ARGS),-n 2 --dist loadgroup tests/cluster)
 
 # The example under Ray can take longer than the usual limit when it shares the cores.
 test-rl: .venv/ready-rl .services/ready
@@ -93,6 +98,12 @@ bench-swarm: $(READY) $(if $(filter --no-baselines --redraw --modelexpress%,$(AR
 
 bench-storage: $(READY) .services/ready .venv-loaders/ready
 	$(RUN) -m benchmarks.storage $(ARGS)
+
+bench-coordinator: $(READY) .cluster/ready
+	$(RUN) -m benchmarks.coordinator $(ARGS)
+
+bench-tls: $(READY)
+	$(RUN) -m benchmarks.tls $(ARGS)
 
 bench-deltas: $(READY)
 	$(RUN) -m benchmarks.deltas $(ARGS)
@@ -157,6 +168,10 @@ proto-check: .venv-oldest/ready
 
 .services/ready: scripts/install_services.sh
 	PYTHON=$(PYTHON) $<
+	@touch $@
+
+.cluster/ready: scripts/install_cluster.sh
+	$<
 	@touch $@
 
 .libfabric/ready: scripts/with_libfabric.sh

@@ -177,6 +177,13 @@ def _cache_bytes(value: object) -> int:
     return size
 
 
+def _origins(value: object) -> tuple[str, ...]:
+    patterns = tuple(_items(value))
+    if not all(re.match(r"(hf|s3|gs)://.|\*$", pattern) for pattern in patterns):
+        raise ValueError("expected patterns such as hf://org/*,s3://bucket/models/*")
+    return patterns
+
+
 def _url(value: object) -> str:
     with contextlib.suppress(ValueError):  # Its text would quote the URL, which may be secret.
         parts = urlsplit(url := _text(value))
@@ -351,11 +358,58 @@ class Settings:
     insecure: bool = _setting(
         False, _flag, "`false`", "Allows listening beyond loopback with no token."
     )
+    tls_ca: str = _setting(
+        "",
+        _path,
+        "none",
+        "The authorities that certify the coordinator and holders, as PEM. "
+        "Any `tls_*` setting makes [TLS](security.md#tls) required.",
+    )
+    tls_cert: str = _setting("", _path, "none", "This process's certificate and its chain, as PEM.")
+    tls_key: str = _setting("", _path, "in `tls_cert`", "That certificate's private key, as PEM.")
+    tls_client_ca: str = _setting(
+        "", _path, "none", "Mutual TLS: admits only callers whom these authorities certify."
+    )
+    tls_name: str = _setting(
+        "",
+        _text,
+        "the host that is dialled",
+        "The name that the certificates of the coordinator and of holders must have.",
+    )
+    metrics_port: range = _setting(
+        range(0),
+        _ports,
+        "none",
+        "Where a client serves [metrics](monitoring.md), or a range for several ranks on a host.",
+    )
+    metrics_token_file: str = _setting(
+        "", _path, "none", "A file with a token that opens the metrics, and nothing else."
+    )
+    log_format: str = _setting(
+        "text", _one_of(("text", "json")), "`text`", "Or `json`, for one object on each line."
+    )
+    http: Address | None = _setting(
+        None,
+        _server,
+        "none",
+        "Where the coordinator serves its page, metrics, health and readiness, as `HOST:PORT`.",
+    )
+    access: str = _setting(
+        "", _path, "none", "The coordinator's file of [rules](security.md#rules) by model."
+    )
+    origins: tuple[str, ...] = _setting(
+        (),
+        _origins,
+        "none",
+        "What the coordinator downloads for stock clients: `*`, or as `hf://org/*,s3://bucket/*`.",
+    )
     store: str = _setting(
         "sqlite://",
         _text,
         "`sqlite://`",
-        "The coordinator's store: in memory, or a file as `sqlite:///var/lib/weightwire.db`.",
+        "The coordinator's [store](operations.md#stores): in memory, or `sqlite://PATH`, "
+        "`redis://HOST`, `rediss://HOST` or `kubernetes://NAMESPACE`.",
+        secret=True,
     )
     lease: float = _setting(
         20.0,
@@ -385,6 +439,10 @@ class Settings:
             log.warning("Ignoring %s=%s: %s", origin, shown, why)
         defaults: dict[str, Any] = {"name": f"{socket.gethostname()}-{os.getpid()}"}
         return cls(**defaults | choices.values)
+
+    @property
+    def requires_tls(self) -> bool:
+        return any((self.tls_ca, self.tls_cert, self.tls_key, self.tls_client_ca, self.tls_name))
 
     def require_protection(self, who: str, ip: str) -> None:
         """Call before listening on an address that is not loopback."""

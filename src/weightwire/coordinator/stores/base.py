@@ -4,10 +4,11 @@ A store knows nothing of versions or holders. When it cannot answer it raises `S
 never gives an empty result in its place.
 """
 
-import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
+
+from weightwire.coordinator.stores.watches import Watch
 
 ABSENT = 0
 """The revision of a key that does not exist."""
@@ -24,6 +25,14 @@ class Entry(NamedTuple):
 
 
 class Store(Protocol):
+    @property
+    def loose(self) -> "Store":
+        """Keys for advice that changes often, and whose loss costs nothing. Each has one home.
+
+        The contract is the same among one coordinator's threads. Other coordinators may see a write
+        a second or two late, and of two that race the later wins, so a store can batch them.
+        """
+
     def get(self, key: str) -> Entry | None: ...
 
     def list(self, prefix: str) -> Sequence[Entry]:
@@ -38,8 +47,13 @@ class Store(Protocol):
     def renew(self, key: str, ttl: float) -> bool:
         """Give a live key `ttl` more seconds from now, without changing it or waking a watch."""
 
-    def watch(self, prefixes: Sequence[str]) -> AbstractContextManager[threading.Event]:
-        """An event that is set when a key under a prefix is written, deleted or expires."""
+    def watch(
+        self, prefixes: Sequence[str], *, by_key: bool = False
+    ) -> AbstractContextManager[Watch]:
+        """Hears of this coordinator's writes before `swap` returns, and of others' soon after.
+
+        With `by_key` it also remembers which keys changed.
+        """
 
     def close(self) -> None:
         """Also wakes every watch."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from weightwire.coordinator.stores.base import ABSENT, Entry, StoreError
+from weightwire.coordinator.stores.watches import Watches
 from weightwire.errors import InvalidInput
 
 log = logging.getLogger(__name__)
@@ -36,10 +37,15 @@ class SqliteStore:
     def __init__(self, path: str) -> None:
         self._db = _open(os.path.expanduser(path))
         self._lock = threading.Lock()
-        self._watches: dict[threading.Event, tuple[str, ...]] = {}
+        watches = Watches()
+        self.watch, self._wake = watches.watch, watches.wake
         self._closed = threading.Event()
         self._sweeper = threading.Thread(target=self._sweep, name="weightwire-store", daemon=True)
         self._sweeper.start()
+
+    @property
+    def loose(self) -> "SqliteStore":
+        return self
 
     def get(self, key: str) -> Entry | None:
         with self._database() as db:
@@ -73,15 +79,6 @@ class SqliteStore:
             update = "UPDATE entries SET expires = ? WHERE key = ? AND expires > ?"
             return db.execute(update, (now + ttl, key, now)).rowcount > 0
 
-    @contextmanager
-    def watch(self, prefixes: Sequence[str]) -> Iterator[threading.Event]:
-        changed = threading.Event()
-        self._watches[changed] = tuple(prefixes)
-        try:
-            yield changed
-        finally:
-            del self._watches[changed]
-
     def close(self) -> None:
         self._closed.set()
         self._sweeper.join()
@@ -96,11 +93,6 @@ class SqliteStore:
                 yield self._db
             except sqlite3.Error as error:
                 raise StoreError(f"SQLite says: {error}") from error
-
-    def _wake(self, key: str | None) -> None:
-        for changed, prefixes in self._watches.copy().items():
-            if key is None or key.startswith(prefixes):
-                changed.set()
 
     def _sweep(self) -> None:
         """Reads already skip what has expired. This frees it, and tells those who watch."""
