@@ -72,6 +72,7 @@ def served(scratch):
     """Yields the address and the pid."""
     places = {"HF_HUB_CACHE": str(scratch / "hub"), "WEIGHTWIRE_CACHE_DIR": str(scratch / "cache")}
     command = [sys.executable, "-m", "weightwire", "serve", "--listen", "127.0.0.1:0", "--json"]
+    command += ["--origin", "*"]
     env = os.environ | places | {"HF_HUB_OFFLINE": "1", "WEIGHTWIRE_TOKEN": ""}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
         try:

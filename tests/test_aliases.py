@@ -76,9 +76,9 @@ def test_the_forms_of_a_servers_address(setenv, text, address):
 def test_the_first_valid_one_of_several_wins(setenv, caplog):
     setenv(MODEL_EXPRESS_URL="old:1", MX_SERVER_ADDRESS="new:2")
     setenv(MX_TRANSFER_TIMEOUT=7, MX_RESHARD_HANDSHAKE_TIMEOUT_S=8)
-    assert (Settings.gather({}).server, Settings.gather({}).timeout) == (("old", 1), 7)
+    assert (str(Settings.gather({}).server), Settings.gather({}).timeout) == ("old:1", 7)
     setenv(WEIGHTWIRE_SERVER="tcp://ours:3", MODEL_EXPRESS_URL="old")
-    assert Settings.gather({}).server == ("new", 2)
+    assert str(Settings.gather({}).server) == "new:2"
     assert "WEIGHTWIRE_SERVER" in caplog.text and "MODEL_EXPRESS_URL" in caplog.text
 
 
@@ -134,9 +134,9 @@ def test_their_missing_file_quietly_means_no_token_and_so_only_loopback(setenv, 
         (lambda path: None, "No such file"),
         (os.mkdir, "regular file"),
         (os.mkfifo, "regular file"),
-        (lambda path: path.write_text("\n"), "holds a token"),
+        (lambda path: path.write_text("\n"), "expected a token"),
         (lambda path: path.write_bytes(SECRET.encode("utf-16")), "UTF-8"),
-        (lambda path: path.write_text(SECRET * 10_000), "64 KiB"),
+        (lambda path: path.write_text(SECRET * 10_000), "8 KiB"),
     ],
 )
 def test_a_file_that_holds_no_token(setenv, caplog, tmp_path, make, why):

@@ -18,6 +18,11 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class Addresses(tuple[Address, ...]):
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+
 def parse_host(text: str) -> str:
     """Return a host name or an IP address, without brackets. Raises `ValueError`."""
     host = text.strip().removeprefix("[").removesuffix("]")

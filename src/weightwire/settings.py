@@ -12,14 +12,14 @@ import logging
 import os
 import re
 import socket
-import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from weightwire import aliases
-from weightwire.addresses import Address, parse_address, parse_host
+from weightwire.addresses import Address, Addresses, parse_address, parse_host
 from weightwire.errors import InvalidInput
+from weightwire.rotating import parse_tokens, read_small_file, split_tokens
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,6 @@ MAX_SECONDS = 30 * 86400
 MIN_BUFFER_BYTES = 1 << 20
 MIN_UPLOAD_RATE = 1_000_000  # Below this, many readers would each take the holder for silent.
 MAX_LEVELS = 32
-MAX_TOKEN_BYTES = 1 << 16
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -76,7 +75,7 @@ def _name(value: object) -> str:
     return name
 
 
-def _server(value: object) -> Address:
+def _address(value: object) -> Address:
     return parse_address(str(value))
 
 
@@ -108,10 +107,11 @@ def _items(value: object) -> list[str]:
     return [item for part in parts if (item := str(part).strip())]
 
 
-def _peers(value: object) -> tuple[Address, ...]:
-    if not (peers := tuple(map(parse_address, _items(value)))):
+def _addresses(value: object) -> Addresses:
+    items = [str(value)] if isinstance(value, Address) else _items(value)
+    if not (addresses := Addresses(dict.fromkeys(map(parse_address, items)))):
         raise ValueError("expected HOST:PORT, or several with commas between")
-    return peers
+    return addresses
 
 
 def _upload_rate(value: object) -> int:
@@ -157,18 +157,8 @@ def _path(value: object) -> str:
     return os.path.expanduser(path)
 
 
-def _read_token(path: str) -> str:
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # A pipe would block, or be read only once.
-            raise ValueError("expected a regular file")
-        with open(path, "rb") as file:
-            data = file.read(MAX_TOKEN_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"expected a file that can be read ({error.strerror})") from None
-    with contextlib.suppress(UnicodeDecodeError):  # Its text would quote a byte of the secret.
-        if len(data) <= MAX_TOKEN_BYTES and (token := data.decode("utf-8-sig").strip()):
-            return token
-    raise ValueError("expected a file that holds a token, in up to 64 KiB of UTF-8")
+def _token(value: object) -> str:
+    return "\n".join(split_tokens(_text(value)))
 
 
 def _cache_bytes(value: object) -> int:
@@ -230,15 +220,16 @@ def _setting(
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    server: Address = _setting(
-        Address("localhost", 8001),
-        _server,
+    server: Addresses = _setting(
+        Addresses([Address("localhost", 8001)]),
+        _addresses,
         "`localhost:8001`",
-        "The coordinator. `load` and `fetch` warn and use storage when it cannot be reached.",
+        "The coordinator, or several on one store with commas between. "
+        "`load` and `fetch` warn and use storage when none can be reached.",
     )
     peers: tuple[Address, ...] = _setting(
         (),
-        _peers,
+        _addresses,
         "none",
         "Holders to dial in place of a coordinator, as `HOST:PORT` with commas between.",
     )
@@ -350,10 +341,14 @@ class Settings:
         "Shares [compile caches](compile-caches.md), which are code: `true`, or as `torch,triton`.",
     )
     token: str = _setting(
-        "", _text, "none", "The secret that the coordinator and all its clients share.", secret=True
+        "",
+        _token,
+        "none",
+        "The secret that all share, or this process's own under [rules](security.md#rules).",
+        secret=True,
     )
     token_file: str = _setting(
-        "", _path, "none", "A file that holds the token, read once at the start. `token` wins."
+        "", _path, "none", "A file that holds the token, read again when it changes. `token` wins."
     )
     insecure: bool = _setting(
         False, _flag, "`false`", "Allows listening beyond loopback with no token."
@@ -390,7 +385,7 @@ class Settings:
     )
     http: Address | None = _setting(
         None,
-        _server,
+        _address,
         "none",
         "Where the coordinator serves its page, metrics, health and readiness, as `HOST:PORT`.",
     )
@@ -488,7 +483,7 @@ def choose(arguments: Mapping[str, object]) -> Choices:
                     continue
                 value = field.metadata["parse"](value)
                 if name == "token_file" and "token" not in values:
-                    values["token"] = _read_token(value)
+                    values["token"] = "\n".join(parse_tokens(read_small_file(value)))
             except ValueError as error:
                 shown = shown_as(name, given)
                 if origin == name and not field.metadata["only_a_hint"]:
@@ -499,6 +494,7 @@ def choose(arguments: Mapping[str, object]) -> Choices:
                 break
     if "token" in origins:
         origins["token_file"] = origins["token"]
+        values.pop("token_file", None)
     return choices
 
 

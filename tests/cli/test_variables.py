@@ -9,7 +9,7 @@ from tests.support.commands import assert_one_sentence, run, running
 from tests.support.machines import eight_by_eight
 from tests.support.variables import AS_SETTINGS, USERS
 from tests.support.waiting import free_port
-from weightwire.aliases.server import check_promises
+from weightwire.aliases.server import check_promises, store_url
 from weightwire.cli.doctor.rdma import check_ports
 from weightwire.cli.doctor.run import _say_finding
 from weightwire.cli.doctor.variables import check_variables
@@ -19,12 +19,18 @@ SECRET = "a token that must never be shown"
 NOT_NEEDED = {
     *("MX_MODEL_REVISION", "MODEL_EXPRESS_NO_SHARED_STORAGE", "MX_LOAD_STRATEGY_CHAIN"),
     *("MX_ARTIFACT_READY_URL", "MX_ARTIFACT_COMPILE_CONFIG_DIGEST", "MX_GENERATOR_SOURCE_ORDER"),
-    "MX_REAPER_SCAN_INTERVAL_SECS",
+    *("MX_REAPER_SCAN_INTERVAL_SECS", "MX_METRICS_ENABLED"),
 }
 OTHER_ALIASES = {
     *("MX_METADATA_PORT", "MX_WORKER_GRPC_PORT", "MX_P2P_METADATA", "MX_K8S_SERVICE_PATTERN"),
     *("MODEL_EXPRESS_LOG_LEVEL", "MX_MODEL_URI", "MX_RDMA_NIC_PIN"),
-    *("MODEL_EXPRESS_SERVER_HOST", "MODEL_EXPRESS_SERVER_PORT"),
+    *(
+        "MODEL_EXPRESS_SERVER_HOST",
+        "MODEL_EXPRESS_SERVER_PORT",
+        "MODEL_EXPRESS_SERVER_METRICS_PORT",
+    ),
+    *("MX_METADATA_NAMESPACE", "MX_REDIS_HOST", "MX_REDIS_PORT"),
+    *(name for name in USERS if "_SECURITY_" in name),
 }
 
 
@@ -59,7 +65,6 @@ def test_the_doctor_says_what_comes_of_each(finding, name):
         ("MX_METRICS_ENABLED", "0"),
         ("MX_TRAINER_STAGING_MODE", "IN_PLACE"),
         ("MX_WEIGHT_PAYLOAD_FORMAT", "FULL_TENSOR"),
-        ("MODEL_EXPRESS_SECURITY_MODE", "off"),
         ("MODEL_EXPRESS_CACHE_EVICTION_ENABLED", "1"),
         ("MODEL_EXPRESS_LOG_FORMAT", "pretty"),
         ("MX_METADATA_BACKEND", "server"),
@@ -161,32 +166,48 @@ def test_serve_listens_where_they_say_unless_it_has_the_flag(monkeypatch):
         assert coordinator["address"].startswith("127.0.0.2:")
 
 
-@pytest.mark.parametrize("mode", ["enforce", "Enforced"])
-def test_serve_refuses_to_leave_open_what_was_enforced(mode):
-    result = run("serve", "--listen", "127.0.0.1:0", "--insecure", MODEL_EXPRESS_SECURITY_MODE=mode)
-    assert_one_sentence(result, f"SECURITY_MODE='{mode}' .* no token.*WEIGHTWIRE_TOKEN")
+@pytest.mark.parametrize(
+    ("mode", "accounts", "message"),
+    [
+        ("enforce", "a:b", "token of its own.*WEIGHTWIRE_TOKEN"),
+        ("Enforced", "a:b", "MODE='enforced' is invalid"),
+        ("enforce", "", "ALLOWED_SERVICE_ACCOUNTS"),
+    ],
+)
+def test_serve_refuses_to_leave_open_what_was_enforced(monkeypatch, mode, accounts, message):
+    monkeypatch.setenv("MODEL_EXPRESS_SECURITY_MODE", mode)
+    monkeypatch.setenv("MODEL_EXPRESS_SECURITY_TOKEN_AUDIENCES", "mx")
+    monkeypatch.setenv("MODEL_EXPRESS_SECURITY_ALLOWED_SERVICE_ACCOUNTS", accounts)
+    with pytest.raises(ww.InvalidInput, match=message):
+        ww.serve(insecure=True)
 
 
 @pytest.mark.parametrize("level", ["", "error"])
 def test_serve_warns_of_what_it_does_not_do_at_their_log_level(monkeypatch, tmp_path, level):
-    theirs = {
-        "MODEL_EXPRESS_SECURITY_MODE": "enforce",
-        "MX_METADATA_BACKEND": "redis",
-        "MODEL_EXPRESS_CACHE_EVICTION_ENABLED": "0",
-    }
-    more = {"WEIGHTWIRE_TOKEN": SECRET, "MODEL_EXPRESS_LOG_LEVEL": level}
-    for name, value in (theirs | more).items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv(name := "MODEL_EXPRESS_CACHE_EVICTION_ENABLED", "0")
+    monkeypatch.setenv("MODEL_EXPRESS_LOG_LEVEL", level)
     with open(tmp_path / "log", "w+") as log:
         with running("serve", "--listen", "127.0.0.1:0", stderr=log):
             pass
         log.seek(0)
-        assert [line.partition("=")[0] for line in log] == ([] if level else list(theirs))
+        assert [line.partition("=")[0] for line in log] == ([] if level else [name])
 
 
-def test_a_store_and_a_limit_of_our_own_end_the_warnings(monkeypatch, caplog):
-    monkeypatch.setenv("MODEL_EXPRESS_SECURITY_MODE", "off")
-    monkeypatch.setenv("MX_METADATA_BACKEND", "kubernetes")
+def test_a_limit_of_our_own_ends_that_warning(monkeypatch, caplog):
     monkeypatch.setenv("MODEL_EXPRESS_CACHE_EVICTION_ENABLED", "0")
-    check_promises(has_token=False, is_in_memory=False, has_cache_limit=True)
+    check_promises(has_cache_limit=True)
     assert not caplog.text
+
+
+def test_their_backend_chooses_the_store_unless_we_have_one(monkeypatch):
+    assert store_url() is None
+    monkeypatch.setenv("MX_METADATA_BACKEND", "redis")
+    with pytest.raises(ww.InvalidInput, match="needs MX_REDIS_HOST"):
+        store_url()
+    monkeypatch.setenv("MX_REDIS_HOST", "::1")
+    assert store_url() == "redis://[::1]:6379"
+    monkeypatch.setenv("MX_METADATA_BACKEND", "CRD")
+    monkeypatch.setenv("MX_METADATA_NAMESPACE", "models")
+    assert store_url() == "kubernetes://models"
+    monkeypatch.setenv("WEIGHTWIRE_STORE", "sqlite://")
+    assert store_url() is None

@@ -54,8 +54,7 @@ def test_every_route_but_health_needs_the_token():
             wrong = ["Bearer wrong", "Bearer ", "sesame", "Basic sesame", "Bearer sesame2"]
             refusals = {is_refused(), *map(is_refused, wrong)}
             assert refusals == {call.name != "GetHealth"}, call.name
-            is_ours = service.path.startswith("weightwire.")
-            assert is_refused("Bearer sesame") == is_refused("bEARER sesame") == is_ours
+            assert not (is_refused("Bearer sesame") or is_refused("bEARER sesame"))
 
 
 def test_with_no_token_any_header_will_do(calls):

@@ -59,8 +59,8 @@ USERS = {
 
 # The setting, what that value makes of it, another value in our form, and an invalid one.
 AS_SETTINGS = {
-    "MX_SERVER_ADDRESS": ("server", ("mx", 9001), "ours:1", "https://mx:443"),
-    "MODEL_EXPRESS_URL": ("server", ("mx", 9002), "ours:1", "http://mx"),
+    "MX_SERVER_ADDRESS": ("server", (("mx", 9001),), "ours:1", "https://mx:443"),
+    "MODEL_EXPRESS_URL": ("server", (("mx", 9002),), "ours:1", "http://mx"),
     "MX_WORKER_HOST": ("host", "10.0.0.7", "ours", "a b"),
     "MODEL_EXPRESS_CACHE_DIRECTORY": ("cache_dir", "/models/weightwire", "/ours", None),
     "MX_NIXL_BACKEND": ("nixl_backend", "LIBFABRIC", "auto", "GDS"),
@@ -80,4 +80,6 @@ AS_SETTINGS = {
     "MX_ARTIFACT_TRANSFER": ("compile_caches", COMPILE_CACHES, "false", "maybe"),
     "MX_HEARTBEAT_TIMEOUT_SECS": ("stale_after", 45, "1", "soon"),
     "MX_GC_TIMEOUT_SECS": ("forget_after", 600, "1", "1h"),
+    "MX_METRICS_PORT": ("metrics_port", range(9402, 9403), "1", "http"),
+    "MODEL_EXPRESS_LOG_FORMAT": ("log_format", "json", "text", None),
 }

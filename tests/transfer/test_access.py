@@ -81,7 +81,7 @@ def test_a_holder_that_cannot_prove_the_token_is_not_believed(connect, model):
     def admit_anyone():
         with closing(Channel(listener.accept()[0], 5)) as channel:
             channel.send_bytes(greeting.GREETING.pack(greeting.MAGIC, 1, bytes(16)))
-            replayed = channel.receive(Request, 1000).open.proof
+            replayed = channel.receive(Request, 1000).open.proofs[0]
             channel.send(Reply(opened=Opened(proof=replayed, digest_kind="xxh3")))
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
@@ -190,7 +190,8 @@ def test_a_holder_sends_nothing_outside_its_shards(connect, model, selection):
     client = connect()
     client.publish(model, "1", WEIGHTS)
     version, node = listed(client, model), client._node
-    source = PeerSource(node, version.holders[0], node.transports["tcp"], version.record.content, 5)
+    tcp = node.transports["tcp"]
+    source = PeerSource(node, version.holders[0], tcp, model, version.record.content, 5)
     with closing(source), pytest.raises(Refused) as caught:
         source._ask(source._dial(5)[0], Request(read=selection), "data")
     assert caught.value.reason == Refusal.UNSUPPORTED

@@ -25,7 +25,7 @@ _LOG_LEVELS = {
 
 def server(text: str) -> str:
     if text.lower().startswith("https://"):  # Dropping that would send the token in the clear.
-        raise ValueError("expected http://HOST:PORT or HOST:PORT, as weightwire has no TLS")
+        raise ValueError("expected http://HOST:PORT or HOST:PORT, and the `tls_*` settings for TLS")
     return str(parse_address(re.sub(r"(?i)^(http://|dns:///)", "", text).rstrip("/")))
 
 
@@ -33,6 +33,10 @@ def port(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > 65535:
         raise ValueError("expected a port, from 0 to 65535")
     return int(text)
+
+
+def items(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
 
 
 def is_off(text: str) -> bool:
@@ -65,10 +69,25 @@ def checkpoint(text: str) -> str | None:
 def nics(text: str) -> tuple[str, ...] | None:
     if text.lower() in ("auto", *ON, *OFF):
         return None
-    names = tuple(filter(None, map(str.strip, text.split(","))))
+    names = items(text)
     if not names or not all(re.fullmatch(r"[\w.-]+(:[0-9]+)?", name) for name in names):
         raise ValueError("expected auto, or NICs such as mlx5_0,mlx5_1")
     return names
+
+
+def backend(text: str) -> str | None:
+    kubernetes = dict.fromkeys(("kubernetes", "k8s", "crd"), "kubernetes")
+    return (kubernetes | {"redis": "redis", "k8s-service": "k8s-service"}).get(text.lower())
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,5}", text):
+        raise ValueError("expected a whole number of seconds")
+    return float(text)
+
+
+def log_format(text: str) -> str | None:
+    return "json" if text.lower() == "json" else None
 
 
 def log_level(text: str) -> int:

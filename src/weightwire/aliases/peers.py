@@ -20,5 +20,5 @@ def peer_defaults() -> PeerDefaults:
         value_of("MX_WORKER_GRPC_PORT"),
         value_of("MX_METADATA_PORT"),
         bool(value_of("MX_P2P_METADATA")),
-        pattern if value_of("MX_METADATA_BACKEND") else None,
+        pattern if value_of("MX_METADATA_BACKEND") == "k8s-service" else None,
     )

@@ -44,8 +44,7 @@ _CONNECTION = (
     Row(("MX_WORKER_HOST",), "Holders also listen on it, so it must be local.", setting="host"),
     Row(
         ("MX_AUTH_TOKEN_PATH",),
-        "A missing file means no token. Every process needs the same one, so a pod's own "
-        "service-account token will not do.",
+        "A missing file means no token. It may be the pod's service-account token.",
         setting="token_file",
         convert=formats.token_file,
     ),
@@ -70,13 +69,10 @@ _CONNECTION = (
     # Not `peers`: their Service leads to the stock protocol's port, where no holder of ours is.
     Row(
         ("MX_METADATA_BACKEND",),
-        "Only `k8s-service` counts, and weightwire's own readers then need `peers` and `port`. The "
-        "`redis` and `kubernetes` stores are not supported yet, and `serve` warns if its records "
-        "are then only in memory.",
-        target="`service` of `modelexpress.offer` and `.pull`",
-        convert=lambda text: text.lower() == "k8s-service" or None,
-        lacks=_only("redis", "kubernetes", "k8s", "crd"),
-        way_out="run one coordinator, with --store sqlite://PATH",
+        "With `k8s-service`, weightwire's own readers need `peers` and `port`. `redis` and "
+        "`kubernetes` choose the store, which starts empty.",
+        target="`service` of `modelexpress.offer` and `.pull`, or the default of `serve --store`",
+        convert=formats.backend,
     ),
     Row(
         ("MX_K8S_SERVICE_PATTERN",),
@@ -198,42 +194,46 @@ _SERVER = (
         lacks=_only(*formats.OFF),
         way_out="set `cache_bytes` (WEIGHTWIRE_CACHE_BYTES) to more than all your models take",
     ),
-    Row(
-        ("MX_METADATA_NAMESPACE", "MX_REDIS_HOST", "MX_REDIS_PORT"),
-        "The Redis and Kubernetes stores are not supported yet.",
-        lacks=_unless(),
-        way_out="run one coordinator, with --store sqlite://PATH",
-    ),
+    Row(("MX_METADATA_NAMESPACE",), target="the namespace of the `kubernetes` store"),
+    Row(("MX_REDIS_HOST",), target="the host of the `redis` store", convert=parse_host),
+    Row(("MX_REDIS_PORT",), target="the port of the `redis` store", convert=formats.port),
     Row(
         (
             "MODEL_EXPRESS_SECURITY_MODE",
             "MODEL_EXPRESS_SECURITY_TOKEN_AUDIENCES",
             "MODEL_EXPRESS_SECURITY_ALLOWED_SERVICE_ACCOUNTS",
-            "MODEL_EXPRESS_SECURITY_CACHE_TTL_SECS",
         ),
-        "TokenReview is not supported yet: `serve` admits whoever has `token`, and with `enforce` "
-        "refuses to start without one.",
-        lacks=_unless("off"),
-        way_out="give every process the same WEIGHTWIRE_TOKEN, and stock clients a file that "
-        "holds it in MX_AUTH_TOKEN_PATH",
+        "With `enforce`, those accounts may publish every model. `serve` also needs a `token` of "
+        "its own.",
+        target="one rule of `access`",
+        gives_way_to="WEIGHTWIRE_ACCESS",
     ),
     Row(
-        (
-            "MX_METRICS_ENABLED",
-            "MX_METRICS_PORT",
-            "MX_METRICS_PUSHGATEWAY",
-            "MODEL_EXPRESS_SERVER_METRICS_PORT",
-        ),
-        "Metrics are not supported yet.",
-        lacks=_unless(*formats.OFF),
-        way_out="read `weightwire status --json` in their place",
+        ("MODEL_EXPRESS_SECURITY_CACHE_TTL_SECS",),
+        target="`review_seconds` of `access`",
+        convert=formats.seconds,
+        gives_way_to="WEIGHTWIRE_ACCESS",
     ),
     Row(
-        ("MODEL_EXPRESS_LOG_FORMAT",),
-        "JSON logs are not supported yet.",
-        lacks=_only("json"),
-        way_out="have your collector take plain lines",
+        ("MODEL_EXPRESS_SERVER_METRICS_PORT",),
+        "The metrics have other names, and need a token.",
+        target="the port of `serve --http`",
+        convert=formats.port,
+        gives_way_to="WEIGHTWIRE_HTTP",
     ),
+    Row(
+        ("MX_METRICS_PORT",),
+        "Several ranks on a host need a range in `metrics_port`.",
+        setting="metrics_port",
+    ),
+    Row(("MX_METRICS_ENABLED",), "Not needed: metrics are served wherever there is a port."),
+    Row(
+        ("MX_METRICS_PUSHGATEWAY",),
+        "Not supported: metrics are only scraped.",
+        lacks=_unless(),
+        way_out="set `metrics_port` (WEIGHTWIRE_METRICS_PORT), and scrape that",
+    ),
+    Row(("MODEL_EXPRESS_LOG_FORMAT",), setting="log_format", convert=formats.log_format),
 )
 
 ROWS = (*_CONNECTION, *_LOADING, *_SELECTION, *_ARTIFACTS, *_RL, *_SERVER)

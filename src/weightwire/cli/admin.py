@@ -9,14 +9,16 @@ from weightwire.cli import status, stock_status
 from weightwire.cli.output import note, say, say_json, say_table
 from weightwire.errors import InvalidInput, NotFound, Unauthorized, Unavailable, first_few
 from weightwire.fabric.place import network_id
+from weightwire.protocol import auth
 from weightwire.protocol.coordinator_pb2 import Version
 from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.protocol.keyring import tokens_of
 from weightwire.protocol.names import checked_name, show
-from weightwire.protocol.peer_pb2 import Open
+from weightwire.protocol.peer_pb2 import Open, Reply
 from weightwire.settings import Settings, timeout_argument
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.effort import Effort
-from weightwire.transfer.handshake import is_about_token, run_errand
+from weightwire.transfer.handshake import Refused, is_about_token, run_errand
 from weightwire.transport.channel import LinkError
 from weightwire.transport.tcp import NobodyListens
 
@@ -116,14 +118,27 @@ def _addresses_of(holder: str, settings: Settings) -> list[str]:
 
 def _drain(address: str, settings: Settings, had_readers: int) -> int:
     try:
-        errand = Open(drain=True)
-        reply = run_errand(address, settings.token, errand, "draining", settings.dial_timeout)
+        reply = _ask_to_drain(address, settings)
     except LinkError as error:
         if is_about_token(error):
-            raise Unauthorized(f"At {address}, {error}: set WEIGHTWIRE_TOKEN to its own") from None
+            raise Unauthorized(
+                f"At {address}, {error}: set WEIGHTWIRE_TOKEN to its own, or the coordinator's"
+            ) from None
         if had_readers and isinstance(error, NobodyListens):
             return 0  # It has exited.
         raise Unavailable(
             f"The holder at {address} was not drained, as {error}: check `weightwire status`"
         ) from None
     return reply.draining.readers
+
+
+def _ask_to_drain(address: str, settings: Settings) -> Reply:
+    """A holder that has a token of its own also takes a key that comes of the coordinator's."""
+    tokens, errand, seconds = tokens_of(settings)(), Open(drain=True), settings.dial_timeout
+    try:
+        return run_errand(settings, address, tokens, errand, seconds)
+    except Refused as refusal:
+        if not refusal.owner:
+            raise
+        keys = [auth.drain_key(token, refusal.owner) for token in tokens]
+    return run_errand(settings, address, keys, errand, seconds)

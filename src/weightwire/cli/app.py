@@ -42,7 +42,11 @@ ArchiveUri = Annotated[
 OneModel = Annotated[str | None, typer.Argument(help="Only this one.")]
 Server = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="The coordinator.", show_default="localhost:8001"),
+    typer.Option(
+        metavar="HOST:PORT",
+        help="The coordinator, or several with commas between.",
+        show_default="localhost:8001",
+    ),
 ]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")]
 Listen = Annotated[
@@ -80,10 +84,27 @@ def serve(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Where to listen.", show_default="127.0.0.1:8001"),
     ] = None,
+    http: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where to serve the page, metrics and probes."),
+    ] = None,
     store: Annotated[
         str | None,
         typer.Option(
-            metavar="URL", help="sqlite://PATH keeps records in a file.", show_default="in memory"
+            metavar="URL",
+            help="sqlite://PATH, redis://HOST, rediss://HOST or kubernetes://NAMESPACE.",
+            show_default="in memory",
+        ),
+    ] = None,
+    access: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Rules on who reads and publishes what.")
+    ] = None,
+    origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="What it downloads for stock clients, such as hf://org/*. May be repeated.",
+            show_default="nothing",
         ),
     ] = None,
     insecure: Insecure = False,
@@ -92,7 +113,8 @@ def serve(
     """Run the coordinator."""
     from weightwire.cli.services import run_coordinator
 
-    run_coordinator(listen, json, store=store, insecure=insecure or None)
+    rest = {"access": access, "origins": origin or None, "insecure": insecure or None}
+    run_coordinator(listen, http, store, json, **rest)
 
 
 @app.command()

@@ -12,7 +12,8 @@ import numpy as np
 from weightwire.cli.demo_swarm import REPLICA, run_swarm
 from weightwire.cli.output import note, say, say_json
 from weightwire.cli.worker import Worker
-from weightwire.client import connect, serve
+from weightwire.client import connect
+from weightwire.coordinator.server import serve_privately
 from weightwire.errors import InvalidInput, NotFound, TransferFailed, Unauthorized, Unavailable
 from weightwire.telemetry import format_bytes
 
@@ -25,7 +26,7 @@ _Tell = Callable[[str], None]
 
 def run_demo(as_json: bool) -> None:
     tell = note if as_json else say
-    with serve(store="sqlite://") as coordinator, tempfile.TemporaryDirectory() as scratch:
+    with serve_privately() as coordinator, tempfile.TemporaryDirectory() as scratch:
         tell(f"Started a coordinator on {coordinator.address}.")
         can_run = all(map(importlib.util.find_spec, ("torch", "transformers")))
         story = _move_and_run if can_run else _move_only

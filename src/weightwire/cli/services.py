@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from weightwire.addresses import Address
-from weightwire.aliases.server import check_promises, listen_address
+from weightwire.aliases.server import check_promises, http_address, listen_address, store_url
 from weightwire.cli.admin import listed_versions
 from weightwire.cli.output import say, say_json, showing_progress
 from weightwire.coordinator.server import Coordinator
@@ -22,15 +22,15 @@ from weightwire.transfer.node import Node
 from weightwire.transfer.seed import seed
 
 
-def run_coordinator(listen: str | None, as_json: bool, **arguments: Any) -> None:
-    settings = Settings.gather(arguments)
-    check_promises(
-        has_token=bool(settings.token),
-        is_in_memory=settings.store == "sqlite://",
-        has_cache_limit=bool(settings.cache_bytes),
-    )
+def run_coordinator(
+    listen: str | None, http: str | None, store: str | None, as_json: bool, **arguments: Any
+) -> None:
     if listen is None:
         listen = str(listen_address(Address("127.0.0.1", 8001)))
+    arguments["http"] = http_address(listen) if http is None else http
+    arguments["store"] = store_url() if store is None else store
+    settings = Settings.gather(arguments)
+    check_promises(has_cache_limit=bool(settings.cache_bytes))
     with Coordinator(listen, settings, partial(StockServer, settings)) as coordinator:
         ready = {"address": coordinator.address}
         sentence = f"The coordinator is listening on {coordinator.listening_on}"

@@ -72,7 +72,7 @@ class Directory:
     def heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
         forgotten = []
         for claim in request.claims:
-            record = self._record(claim.name)
+            record = self.record(claim.name)
             if not (
                 record is not None
                 and record.stamp == claim.stamp
@@ -141,7 +141,7 @@ class Directory:
         check_text("content id", request.reader.reading.content)
 
         def holders() -> Sequence[pb.Holder]:
-            record = self._record(name)
+            record = self.record(name)
             if record is None or record.content != request.reader.reading.content:
                 return []
             return self._holders_of(record)
@@ -209,6 +209,11 @@ class Directory:
             self._explain(request, reply)
         return reply
 
+    def grant(self, request: pb.GrantRequest) -> pb.Grants:
+        """Without rules there are none, and peers prove the token."""
+        check_text("model", request.model)
+        return pb.Grants()
+
     def _next(self, model: str, after: str, stamp: int) -> pb.NextReply:
         records = [record for record in self._records(model) if not record.name.variant]
         if after and not stamp:
@@ -242,7 +247,7 @@ class Directory:
 
     def _stamp_of(self, claim: pb.Claim) -> int:
         """For one who has yet to hear of its record. 0 while there is none."""
-        if (record := self._record(claim.name)) is None:
+        if (record := self.record(claim.name)) is None:
             return 0
         return record.stamp if not claim.HasField("rank") or self._is_of(record, claim) else 0
 
@@ -259,7 +264,7 @@ class Directory:
         rank.since = rank.since or self._tick(name.model)
         if rank.since <= retired:
             return pb.AnnounceReply.RETIRED, request.record
-        if (current := self._record(name)) is not None:
+        if (current := self.record(name)) is not None:
             if self._is_of(current, pb.Claim(name=name, holder_id=request.holder.id, rank=rank)):
                 if self._store.renew(holder_key(name, request.holder.id), self._lease):
                     self._store.renew(record_key(name), self._grace)
@@ -371,7 +376,7 @@ class Directory:
         entry = self._store.get(key_of("tombstones", model, version))
         return pb.Tombstone.FromString(entry.value if entry else b"")
 
-    def _record(self, name: pb.Name) -> pb.Record | None:
+    def record(self, name: pb.Name) -> pb.Record | None:
         if (entry := self._store.get(record_key(name))) is None:
             return None
         record = pb.Record.FromString(entry.value)

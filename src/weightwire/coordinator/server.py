@@ -1,6 +1,7 @@
 """The coordinator as a gRPC server. Every call but the health checks needs the token."""
 
 import atexit
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,25 +14,24 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from weightwire import addresses
 from weightwire.addresses import Address
+from weightwire.coordinator.access.callers import Caller
+from weightwire.coordinator.access.door import Door
+from weightwire.coordinator.access.grants import Signer
 from weightwire.coordinator.directory import Directory
-from weightwire.coordinator.mounts import Access, Door, Extension, Mount
+from weightwire.coordinator.limits import MAX_CALLS, OPTIONS
+from weightwire.coordinator.meter import Meter
+from weightwire.coordinator.mounts import Extension, Mount
+from weightwire.coordinator.permits import Permits
 from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import Store, StoreError
 from weightwire.coordinator.threads import DaemonPool
 from weightwire.errors import InvalidInput
+from weightwire.protocol import tls
 from weightwire.protocol.directory_client import SERVICE
 from weightwire.protocol.routes import Status, routes
 from weightwire.settings import Settings
 
-MAX_CALLS = 10_000
-
 _GRACE_SECONDS = 1.0
-_OPTIONS = (
-    ("grpc.so_reuseport", 0),  # Or two coordinators would share a port and split the fleet.
-    # By default gRPC hangs up on a client that pings while idle, or oftener than every 5 minutes.
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 500),
-)
 
 
 class Coordinator:
@@ -41,18 +41,21 @@ class Coordinator:
         self, listen: str, settings: Settings, extend: Callable[[Store], Extension] | None = None
     ) -> None:
         bound = _check_address(listen, settings)
-        self._door = Door(settings.token)
+        self._door = Door(settings)
         self._store = open_store(settings.store)
         self._pool = DaemonPool()
         self._extension = None if extend is None else extend(self._store)
-        mounts = [Mount(SERVICE, Directory(self._store, settings.lease), Access.PROOF)]
+        directory, door = Directory(self._store, settings.lease), self._door
+        self._meter = Meter(directory, self._store)
+        permits = door.rules and Permits(directory, Signer(door.tokens, door.rules))
+        self._mounts = mounts = [Mount(SERVICE, directory, permits)]
         mounts += self._extension.mounts if self._extension else []
         longest = max(mount.service.max_request_bytes for mount in mounts)
-        options = (*_OPTIONS, ("grpc.max_receive_message_length", longest))
+        options = (*OPTIONS, ("grpc.max_receive_message_length", longest))
         self._server = grpc.server(self._pool, options=options, maximum_concurrent_rpcs=MAX_CALLS)
         self._mount(mounts)
         try:
-            port = self._server.add_insecure_port(str(bound))
+            port = tls.add_port(settings, self._server, bound)
         except RuntimeError:
             self._store.close()
             raise InvalidInput(f"Cannot listen on {bound}: choose another address") from None
@@ -82,6 +85,7 @@ class Coordinator:
                 self._store.close()  # This ends the watches.
                 stopped.wait()
                 self._pool.shutdown()
+                self._door.close()
 
     def __enter__(self) -> Self:
         return self
@@ -91,21 +95,31 @@ class Coordinator:
 
     def _mount(self, mounts: Sequence[Mount]) -> None:
         self._health = health.HealthServicer()
-        for service, rules, access in mounts:
-            guard = partial(self._guard, access)
-            self._server.add_generic_rpc_handlers([routes(service, rules, guard)])
+        for service, rules, permits, is_open in mounts:
+            guard = partial(self._guard, is_open)
+            handlers = routes(service, rules, guard, permits if self._door.rules else None)
+            self._server.add_generic_rpc_handlers([handlers])
             self._health.set(service.path, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
     @contextmanager
-    def _guard(self, access: Access, context: grpc.ServicerContext) -> Iterator[None]:
-        if not self._door.admits(access, context.invocation_metadata()):
-            raise Status(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong")
-        try:
-            yield
-        except StoreError as error:
-            why = "it is stopping" if self._closed else f"The store is not working: {error}"
-            raise Status(grpc.StatusCode.UNAVAILABLE, why) from None
+    def _guard(
+        self, is_open: bool, call: str, context: grpc.ServicerContext
+    ) -> Iterator[Caller | None]:
+        with self._meter.counting(call):
+            try:
+                yield None if is_open else self._door.identify(context.invocation_metadata())
+            except StoreError as error:
+                why = "it is stopping" if self._closed else f"The store is not working: {error}"
+                raise Status(grpc.StatusCode.UNAVAILABLE, why) from None
+
+
+def serve_privately(listen: str = "127.0.0.1:0", **arguments: object) -> Coordinator:
+    """For one job of our own. The variables that are meant for the fleet's are left out."""
+    settings = Settings.gather(arguments)
+    return Coordinator(
+        listen, dataclasses.replace(settings, store="sqlite://", http=None, access="")
+    )
 
 
 def _check_address(listen: object, settings: Settings) -> Address:

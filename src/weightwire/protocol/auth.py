@@ -1,9 +1,10 @@
-"""Proofs of the shared token. The token itself never leaves the process.
+"""Proofs of a token or a grant, and the keys that come of the coordinator's token.
 
 Each purpose has its own proof, so that one overheard on the way to the coordinator opens no holder,
 and a reader's cannot be played back as a holder's.
 """
 
+import base64
 import hmac
 
 COORDINATOR_HEADER = "weightwire-proof"
@@ -28,6 +29,29 @@ def leader_proof(token: str, follower_nonce: bytes, leader_nonce: bytes) -> byte
 
 def follower_proof(token: str, follower_nonce: bytes, leader_nonce: bytes) -> bytes:
     return _proof(token, b"follower" + follower_nonce + leader_nonce)
+
+
+def model_key(token: str, model: str, until: float) -> str:
+    return _proof(token, f"model {until:.3f} {model}".encode()).hex()
+
+
+def drain_key(token: str, owner: str) -> str:
+    return _proof(token, f"drain {owner}".encode()).hex()
+
+
+def seal(token: str, terms: bytes) -> bytes:
+    return _proof(token, b"seal" + terms)
+
+
+def token_in(authorization: str) -> str:
+    """From that header. A browser sends it as the password of `Basic`, with any user."""
+    scheme, _, rest = authorization.partition(" ")
+    if scheme.lower() == "basic":
+        try:
+            return base64.b64decode(rest).decode().partition(":")[2].strip()
+        except ValueError:
+            return ""
+    return rest.strip() if scheme.lower() == "bearer" else ""
 
 
 def matches(given: bytes, expected: bytes) -> bool:

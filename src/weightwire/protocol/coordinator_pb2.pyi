@@ -21,7 +21,7 @@ class Name(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., variant: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json", "run", "shares", "unchecked", "base")
+    __slots__ = ("name", "content", "stamp", "nbytes", "metadata_json", "run", "shares", "unchecked", "base", "seal")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,7 @@ class Record(_message.Message):
     SHARES_FIELD_NUMBER: _ClassVar[int]
     UNCHECKED_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
     name: Name
     content: str
     stamp: int
@@ -40,7 +41,8 @@ class Record(_message.Message):
     shares: _containers.RepeatedCompositeFieldContainer[Share]
     unchecked: bool
     base: str
-    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ..., run: _Optional[str] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., unchecked: bool = ..., base: _Optional[str] = ...) -> None: ...
+    seal: bytes
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., content: _Optional[str] = ..., stamp: _Optional[int] = ..., nbytes: _Optional[int] = ..., metadata_json: _Optional[str] = ..., run: _Optional[str] = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., unchecked: bool = ..., base: _Optional[str] = ..., seal: _Optional[bytes] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("manifest", "content")
@@ -147,7 +149,7 @@ class AnnounceRequest(_message.Message):
     def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ...) -> None: ...
 
 class AnnounceReply(_message.Message):
-    __slots__ = ("outcome", "record", "heartbeat_seconds", "since")
+    __slots__ = ("outcome", "record", "heartbeat_seconds", "since", "grants")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OUTCOME_UNSPECIFIED: _ClassVar[AnnounceReply.Outcome]
@@ -166,11 +168,13 @@ class AnnounceReply(_message.Message):
     RECORD_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
     outcome: AnnounceReply.Outcome
     record: Record
     heartbeat_seconds: float
     since: int
-    def __init__(self, outcome: _Optional[_Union[AnnounceReply.Outcome, str]] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., heartbeat_seconds: _Optional[float] = ..., since: _Optional[int] = ...) -> None: ...
+    grants: Grants
+    def __init__(self, outcome: _Optional[_Union[AnnounceReply.Outcome, str]] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., heartbeat_seconds: _Optional[float] = ..., since: _Optional[int] = ..., grants: _Optional[_Union[Grants, _Mapping]] = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("name", "holder_id", "stamp", "rank")
@@ -193,12 +197,14 @@ class HeartbeatRequest(_message.Message):
     def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., load: _Optional[float] = ...) -> None: ...
 
 class HeartbeatReply(_message.Message):
-    __slots__ = ("forgotten", "heartbeat_seconds")
+    __slots__ = ("forgotten", "heartbeat_seconds", "grants")
     FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
     forgotten: _containers.RepeatedScalarFieldContainer[str]
     heartbeat_seconds: float
-    def __init__(self, forgotten: _Optional[_Iterable[str]] = ..., heartbeat_seconds: _Optional[float] = ...) -> None: ...
+    grants: Grants
+    def __init__(self, forgotten: _Optional[_Iterable[str]] = ..., heartbeat_seconds: _Optional[float] = ..., grants: _Optional[_Union[Grants, _Mapping]] = ...) -> None: ...
 
 class WithdrawRequest(_message.Message):
     __slots__ = ("claims",)
@@ -243,14 +249,16 @@ class FindRequest(_message.Message):
     def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., network: _Optional[str] = ..., seen_tag: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class FindReply(_message.Message):
-    __slots__ = ("version", "tag", "incomplete")
+    __slots__ = ("version", "tag", "incomplete", "grants")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
     version: Version
     tag: str
     incomplete: _containers.RepeatedCompositeFieldContainer[Version]
-    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tag: _Optional[str] = ..., incomplete: _Optional[_Iterable[_Union[Version, _Mapping]]] = ...) -> None: ...
+    grants: Grants
+    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tag: _Optional[str] = ..., incomplete: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., grants: _Optional[_Union[Grants, _Mapping]] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
     __slots__ = ("name", "reader", "wants_members")
@@ -263,14 +271,16 @@ class JoinRequest(_message.Message):
     def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., reader: _Optional[_Union[Holder, _Mapping]] = ..., wants_members: bool = ...) -> None: ...
 
 class JoinReply(_message.Message):
-    __slots__ = ("reading", "members", "heartbeat_seconds")
+    __slots__ = ("reading", "members", "heartbeat_seconds", "grants")
     READING_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
     reading: Reading
     members: _containers.RepeatedCompositeFieldContainer[Holder]
     heartbeat_seconds: float
-    def __init__(self, reading: _Optional[_Union[Reading, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., heartbeat_seconds: _Optional[float] = ...) -> None: ...
+    grants: Grants
+    def __init__(self, reading: _Optional[_Union[Reading, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., heartbeat_seconds: _Optional[float] = ..., grants: _Optional[_Union[Grants, _Mapping]] = ...) -> None: ...
 
 class NextRequest(_message.Message):
     __slots__ = ("model", "after", "after_stamp", "wait_seconds")
@@ -409,6 +419,34 @@ class PostRequest(_message.Message):
     began: int
     text: bytes
     def __init__(self, topic: _Optional[_Iterable[str]] = ..., asker_id: _Optional[str] = ..., began: _Optional[int] = ..., text: _Optional[bytes] = ...) -> None: ...
+
+class GrantRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class Grants(_message.Message):
+    __slots__ = ("grants", "owner", "drain_keys", "has_rules")
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_KEYS_FIELD_NUMBER: _ClassVar[int]
+    HAS_RULES_FIELD_NUMBER: _ClassVar[int]
+    grants: _containers.RepeatedCompositeFieldContainer[Grant]
+    owner: str
+    drain_keys: _containers.RepeatedScalarFieldContainer[str]
+    has_rules: bool
+    def __init__(self, grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., owner: _Optional[str] = ..., drain_keys: _Optional[_Iterable[str]] = ..., has_rules: bool = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("model", "key", "seconds")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    key: str
+    seconds: float
+    def __init__(self, model: _Optional[str] = ..., key: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Note(_message.Message):
     __slots__ = ("text", "began", "failed")

@@ -1,8 +1,12 @@
 """The client of the coordinator's directory."""
 
+import math
+import time
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
+from weightwire.errors import Unauthorized, Unavailable
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.link import BRIEFLY, Link
 from weightwire.protocol.routes import Service
@@ -10,17 +14,36 @@ from weightwire.settings import Settings
 
 _CALLS = pb.DESCRIPTOR.services_by_name["Coordinator"]
 SERVICE = Service(_CALLS.full_name, _CALLS, 64 << 20)
+_GRANT_RETRY_SECONDS = 5.0
 
 
 class DirectoryClient(Link):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, SERVICE)
+        self._grant_failed_at = -math.inf
+
+    def call(self, method: str, request: Any, patience: float | None, wait: float = 0) -> Any:
+        reply = super().call(method, request, patience, wait)
+        if "grants" in reply.DESCRIPTOR.fields_by_name and reply.HasField("grants"):
+            self.keyring.learn(reply.grants)
+        return reply
+
+    def secrets_for(self, model: str) -> tuple[str, ...]:
+        """What a reader proves to holders. It goes on with what it has if no more can be had."""
+        is_due = time.monotonic() - self._grant_failed_at > _GRANT_RETRY_SECONDS
+        if is_due and self.keyring.is_running_out(model):
+            try:
+                self.keyring.learn(super().call("Grant", pb.GrantRequest(model=model), 0))
+            except (Unavailable, Unauthorized):
+                self._grant_failed_at = time.monotonic()
+        return self.keyring.to_read(model)
 
     def announce(
         self, record: pb.Record, holder: pb.Holder | None, patience: float | None
     ) -> pb.AnnounceReply:
         request = pb.AnnounceRequest(record=record, holder=holder)
-        reply: pb.AnnounceReply = self.call("Announce", request, patience)
+        with self.keyring.awaiting(record.name.model):
+            reply: pb.AnnounceReply = self.call("Announce", request, patience)
         return reply
 
     def heartbeat(self, claims: Sequence[pb.Claim], load: float | None) -> pb.HeartbeatReply:

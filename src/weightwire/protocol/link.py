@@ -1,5 +1,6 @@
 """The way to the coordinator. Every call has a deadline, and is repeated until then if lost."""
 
+import itertools
 import logging
 import random
 import threading
@@ -8,8 +9,10 @@ from typing import Any
 
 import grpc
 
+from weightwire.addresses import Address
 from weightwire.errors import Conflict, InvalidInput, NotFound, Unauthorized, Unavailable
-from weightwire.protocol import auth
+from weightwire.protocol import tls
+from weightwire.protocol.keyring import Keyring
 from weightwire.protocol.routes import Service, stubs
 from weightwire.settings import Settings
 from weightwire.telemetry import printable
@@ -39,27 +42,35 @@ class Unspoken(Unavailable):
 
 
 class Link:
+    """Of several coordinators it keeps to one, chosen by chance, until that one is lost."""
+
     def __init__(self, settings: Settings, service: Service) -> None:
         self.has_answered = False
+        self.keyring = Keyring(settings)
         self._settings = settings
         self._service = service.calls.name
         self._closed = threading.Event()
-        self._proof = ((auth.COORDINATOR_HEADER, auth.coordinator_proof(settings.token)),)
-        self._channel = grpc.insecure_channel(f"dns:///{settings.server}", CHANNEL_OPTIONS)
-        self._methods = stubs(self._channel, service)
+        self._servers = random.sample(settings.server, len(settings.server))
+        self._channels = [tls.open_channel(settings, at, CHANNEL_OPTIONS) for at in self._servers]
+        self._methods = [stubs(channel, service) for channel in self._channels]
+        self._in_use = 0
 
     def close(self) -> None:
         self._closed.set()
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def call(self, method: str, request: Any, patience: float | None, wait: float = 0) -> Any:
-        """`patience` is how long it keeps trying. `None` is for a call that may fail."""
+        """`patience` is how long it keeps trying. `None` is for a call that may fail.
+
+        However little it has, each coordinator gets one attempt.
+        """
         began = time.monotonic()
         give_up = began + (BRIEFLY if patience is None else patience)
         if self._settings.archive and not self.has_answered and give_up <= began + BRIEFLY:
             give_up = began  # There may well be none, and no step should wait to find that out.
-        pause, warned = 0.05, False
-        while True:
+        pause, warned, count, at = 0.05, False, len(self._servers), self._in_use
+        for attempt in itertools.count(1):
             now = time.monotonic()
             watching = min(max(began + wait - now, 0), MAX_WATCH_SECONDS)
             if wait:
@@ -69,33 +80,39 @@ class Link:
                 answering = min(answering, give_up - now - watching)
             try:
                 limit = watching + max(answering, MIN_ATTEMPT_SECONDS)
-                reply = self._methods[method](request, timeout=limit, metadata=self._proof)
-                self.has_answered = True
+                ask = self._methods[at][method]
+                reply = ask(request, timeout=limit, metadata=self.keyring.headers())
+                self.has_answered, self._in_use = True, at
                 return reply
             except ValueError:  # How gRPC says that the channel is closed.
                 if not self._closed.is_set():
                     raise
             except grpc.RpcError as error:
                 if not self._closed.is_set():
-                    if not _is_lost(error) or time.monotonic() >= give_up:
+                    is_over = attempt >= count and time.monotonic() >= give_up
+                    if not _is_lost(error) or is_over:
                         # In no variable, or it and this frame would keep the caller's alive.
-                        raise self._explain(error) from None
+                        raise self._explain(error, self._servers[at]) from None
                     if not warned and time.monotonic() - began > _WARN_AFTER_SECONDS:
                         warned = True
-                        why = str(self._explain(error))
+                        why = str(self._explain(error, self._servers[at]))
                         log.warning("%s. Trying for up to %.0f s.", why, give_up - began)
-            if self._closed.wait(min(random.uniform(pause / 2, pause), give_up - time.monotonic())):
-                raise InvalidInput("This client is closed: make another with connect()")
-            pause = min(2 * pause, 2.0)
+            at = (at + 1) % count
+            rest = 0 if attempt % count else random.uniform(pause / 2, pause)
+            if self._closed.wait(min(rest, give_up - time.monotonic())):
+                break
+            pause = min(2 * pause, 2.0) if rest else pause
+        raise InvalidInput("This client is closed: make another with connect()")
 
-    def _explain(self, error: grpc.RpcError) -> Exception:
+    def _explain(self, error: grpc.RpcError, server: Address) -> Exception:
         code, details = error.code(), printable(error.details() or "")
-        who = f"The coordinator at {self._settings.server}"
+        who = f"The coordinator at {server}"
         if code == grpc.StatusCode.UNAUTHENTICATED:
             problem = "refused the token" if self._settings.token else "needs a token"
-            return Unauthorized(
-                f"{who} {problem}: set WEIGHTWIRE_TOKEN to the one that it runs with"
-            )
+            problem += f" ({details})" if details.startswith("Kubernetes") else ""
+            return Unauthorized(f"{who} {problem}: set WEIGHTWIRE_TOKEN to one that it accepts")
+        if code == grpc.StatusCode.PERMISSION_DENIED:
+            return Unauthorized(f"{who} refuses. {details}")
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInput(details)
         if code == grpc.StatusCode.NOT_FOUND:
@@ -109,13 +126,14 @@ class Link:
                 f"{who} does not speak this weightwire's protocol: check the `server` setting, "
                 "or upgrade it"
             )
-        if details.startswith("The store") or not _is_lost(error):
+        if details.startswith("The ") or not _is_lost(error):
             return Unavailable(f"{who} failed. {details}")
         # gRPC's own text nests several layers. The last says what happened.
         cause = "no reply" if code != grpc.StatusCode.UNAVAILABLE else details.rpartition(": ")[2]
+        others = f", nor can any other of {self._settings.server}" * (len(self._servers) > 1)
         return Unavailable(
-            f"{who} cannot be reached ({cause}): start one with `weightwire serve`, or point the "
-            "`server` setting (WEIGHTWIRE_SERVER) at yours"
+            f"{who} cannot be reached ({cause}){others}: start one with `weightwire serve`, or "
+            "point the `server` setting (WEIGHTWIRE_SERVER) at yours"
         )
 
 

@@ -1,7 +1,9 @@
 """The limits on what a record holds. Clients check them too, for a quicker error."""
 
+import glob
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from numbers import Integral
 
 import xxhash
@@ -46,6 +48,11 @@ def checked_name(model: object, version: object, variant: object = "") -> Name:
         version=check_text("version", version),
         variant=check_text("variant", variant, may_be_empty=True),
     )
+
+
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    """`*` stands for any text, slashes too. Every other character stands for itself."""
+    return any(fnmatchcase(name, "*".join(map(glob.escape, p.split("*")))) for p in patterns)
 
 
 def storage_content(version: str) -> str:

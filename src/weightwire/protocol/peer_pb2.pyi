@@ -42,24 +42,26 @@ class Request(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ..., expect: _Optional[_Union[Selection, _Mapping]] = ..., vouch: bool = ..., leave: bool = ..., patch: _Optional[_Union[Selection, _Mapping]] = ..., digest_kind: _Optional[str] = ..., wanted_by_others: bool = ..., on_gpu: bool = ..., reader: _Optional[str] = ..., densest: _Optional[float] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("nonce", "proof", "holder_id", "content", "transport", "pull_id", "inquiry", "drain")
+    __slots__ = ("nonce", "proofs", "holder_id", "content", "transport", "pull_id", "inquiry", "drain", "model")
     NONCE_FIELD_NUMBER: _ClassVar[int]
-    PROOF_FIELD_NUMBER: _ClassVar[int]
+    PROOFS_FIELD_NUMBER: _ClassVar[int]
     HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PULL_ID_FIELD_NUMBER: _ClassVar[int]
     INQUIRY_FIELD_NUMBER: _ClassVar[int]
     DRAIN_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     nonce: bytes
-    proof: bytes
+    proofs: _containers.RepeatedScalarFieldContainer[bytes]
     holder_id: str
     content: str
     transport: str
     pull_id: bytes
     inquiry: _coordinator_pb2.Name
     drain: bool
-    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., holder_id: _Optional[str] = ..., content: _Optional[str] = ..., transport: _Optional[str] = ..., pull_id: _Optional[bytes] = ..., inquiry: _Optional[_Union[_coordinator_pb2.Name, _Mapping]] = ..., drain: bool = ...) -> None: ...
+    model: str
+    def __init__(self, nonce: _Optional[bytes] = ..., proofs: _Optional[_Iterable[bytes]] = ..., holder_id: _Optional[str] = ..., content: _Optional[str] = ..., transport: _Optional[str] = ..., pull_id: _Optional[bytes] = ..., inquiry: _Optional[_Union[_coordinator_pb2.Name, _Mapping]] = ..., drain: bool = ..., model: _Optional[str] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("block_ranges", "slices", "slice_word")
@@ -142,7 +144,7 @@ class Draining(_message.Message):
     def __init__(self, proof: _Optional[bytes] = ..., readers: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason", "detail")
+    __slots__ = ("reason", "detail", "owner")
     class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         REASON_UNSPECIFIED: _ClassVar[Refusal.Reason]
@@ -157,9 +159,11 @@ class Refusal(_message.Message):
     UNSUPPORTED: Refusal.Reason
     REASON_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     reason: Refusal.Reason
     detail: str
-    def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
     __slots__ = ("proof", "manifest_digest", "catalog_digest", "digest_kind", "max_piece_bytes", "accepted", "progress", "takes_long_pieces", "has_patches", "upload_rate")

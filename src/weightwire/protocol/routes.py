@@ -12,8 +12,8 @@ from google.protobuf.message_factory import GetMessageClass
 
 from weightwire.errors import InvalidInput
 
-Guard = Callable[[grpc.ServicerContext], AbstractContextManager[object]]
-"""Runs around each call, and may raise `Status` before or after it."""
+Guard = Callable[[str, grpc.ServicerContext], AbstractContextManager[object]]
+"""Runs around each call, with its name. It yields the caller, or raises `Status`."""
 
 
 class Service(NamedTuple):
@@ -42,18 +42,29 @@ def stubs(channel: grpc.Channel, service: Service) -> dict[str, Any]:
 
 
 def routes(
-    service: Service, rules: object, guard: Guard = lambda _: nullcontext()
+    service: Service,
+    rules: object,
+    guard: Guard = lambda *_: nullcontext(),
+    permits: object | None = None,
 ) -> grpc.GenericRpcHandler:
-    """`rules` has a method for each call, named in snake case. A stream's is a generator."""
-    handlers = {
-        call.name: _handler(service, call, getattr(rules, _snake_case(call.name)), guard)
-        for call in service.calls.methods
-    }
+    """`rules` has a method for each call, named in snake case. A stream's is a generator.
+
+    So has `permits`. Each of those takes the caller, the request and the rule, and answers for it.
+    """
+
+    def rule_for(call: MethodDescriptor) -> Callable[[object, Any], Any]:
+        rule = getattr(rules, name := _snake_case(call.name))
+        if permits is None:
+            return lambda _, request: rule(request)
+        permit = getattr(permits, name)
+        return lambda caller, request: permit(caller, request, rule)
+
+    handlers = {c.name: _handler(service, c, rule_for(c), guard) for c in service.calls.methods}
     return grpc.method_handlers_generic_handler(service.path, handlers)
 
 
 def _handler(
-    service: Service, call: MethodDescriptor, rule: Callable[[Any], Any], guard: Guard
+    service: Service, call: MethodDescriptor, rule: Callable[[object, Any], Any], guard: Guard
 ) -> "grpc.RpcMethodHandler[bytes, Any]":
     kind = GetMessageClass(call.input_type)
 
@@ -70,12 +81,12 @@ def _handler(
             raise InvalidInput(f"The request is not a {call.input_type.name}") from None
 
     def answer(data: bytes, context: grpc.ServicerContext) -> Any:
-        with _ending(context), guard(context):
-            return rule(parse(data))
+        with _ending(context), guard(call.name, context) as caller:
+            return rule(caller, parse(data))
 
     def stream(data: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
-        with _ending(context), guard(context):
-            yield from rule(parse(data))
+        with _ending(context), guard(call.name, context) as caller:
+            yield from rule(caller, parse(data))
 
     serialize = GetMessageClass(call.output_type).SerializeToString
     if _is_stream(call):

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from weightwire.errors import Unavailable, WeightwireError
+from weightwire.errors import Unauthorized, Unavailable, WeightwireError
 from weightwire.protocol.coordinator_pb2 import ConsultReply, ConsultRequest, PostRequest
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import MAX_NOTE_BYTES
@@ -70,7 +70,7 @@ class Board:
         if self._directory is not None:
             try:
                 return self._directory.consult(request, wait if request.since else 0)
-            except Unavailable as error:  # Whoever next looks for peers warns of it.
+            except (Unavailable, Unauthorized) as error:  # Whoever next looks for peers says so.
                 log.debug("No notes: %s", error)
                 self._directory = None
         return ConsultReply(failed=True)

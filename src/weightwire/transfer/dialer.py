@@ -125,7 +125,8 @@ class Dialer:
                 self._note(history, ways[0], LinkError(why, lasting=True))
                 continue
             history.attempts += 1
-            source = self._kind(self._node, holder, transport, content, self._timeout)
+            model = self._relay.model
+            source = self._kind(self._node, holder, transport, model, content, self._timeout)
             source.detours = history.detours
             attempt = self._attempts[holder.id] = _Attempt(source, now, seconds)
             threading.Thread(

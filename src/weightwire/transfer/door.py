@@ -7,12 +7,15 @@ import socket
 from weightwire.addresses import Address
 from weightwire.protocol import auth, greeting
 from weightwire.protocol.coordinator_pb2 import Name, Version
+from weightwire.protocol.keyring import Keyring
 from weightwire.protocol.peer_pb2 import Draining, Inventory, Open, Opened, Refusal, Reply, Request
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.session import WAIT_SECONDS, Refuse, Session, Shop
 from weightwire.transport.channel import Channel, LinkError
 
 log = logging.getLogger(__name__)
+
+_GRANTS_SECONDS = 2.0
 
 
 def serve_channel(channel: Channel, shop: Shop) -> None:
@@ -38,17 +41,15 @@ def _answer(channel: Channel, shop: Shop) -> None:
 
 def _answer_one_pull(channel: Channel, shop: Shop, nonce: bytes) -> bool:
     """Returns whether the reader may come back for another."""
-    token = shop.settings.token
     while True:
         request: Open = channel.receive(Request, greeting.MAX_OPEN_BYTES).open
-        if not auth.matches(request.proof, auth.reader_proof(token, nonce, request.nonce)):
-            raise Refuse(Refusal.UNAUTHORIZED, "it has another token")
+        key = _shared_key(request, shop.keyring, nonce)
         relay = shop.relays.get(request.holder_id)
-        if relay is None or relay.settled.wait(WAIT_SECONDS):
+        if relay is None or relay.model != request.model or relay.settled.wait(WAIT_SECONDS):
             break
         channel.send(Reply(not_yet=relay.progress()))
 
-    proof = auth.holder_proof(token, nonce, request.nonce)
+    proof = auth.holder_proof(key, nonce, request.nonce)
     if request.HasField("inquiry"):
         versions = _holdings_named(request.inquiry, shop, address := _own_address(channel))
         channel.send(Reply(inventory=Inventory(proof=proof, versions=versions, address=address)))
@@ -67,8 +68,23 @@ def _answer_one_pull(channel: Channel, shop: Shop, nonce: bytes) -> bool:
     return False
 
 
+def _shared_key(request: Open, keyring: Keyring, nonce: bytes) -> str:
+    model = request.inquiry.model if request.HasField("inquiry") else request.model
+    for wait in (0, _GRANTS_SECONDS):
+        if wait:
+            keyring.wait_for_grants(model, wait)
+        for key in keyring.to_drain() if request.drain else keyring.to_read(model):
+            expected = auth.reader_proof(key, nonce, request.nonce)
+            if any(auth.matches(proof, expected) for proof in request.proofs):
+                return key
+    why = "it has another token" + ", and shares no grant for the model" * keyring.is_granted
+    raise Refuse(Refusal.UNAUTHORIZED, why, keyring.owner if request.drain else "")
+
+
 def _admit(channel: Channel, request: Open, shop: Shop) -> Offer:
     offer = shop.offers.get(request.holder_id)
+    if offer and offer.record.name.model != request.model:
+        offer = None
     if offer and offer.content == request.content and offer.admit(channel, request):
         return offer
     if offer and offer.spoiled:

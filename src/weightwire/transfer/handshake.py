@@ -1,11 +1,12 @@
 """The dialling side of a connection's first exchange, whatever it then asks of the holder."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from weightwire.protocol import auth, greeting
 from weightwire.protocol.peer_pb2 import Open, Progress, Refusal, Reply, Request
+from weightwire.settings import Settings
 from weightwire.telemetry import printable
 from weightwire.transport.channel import Channel, LinkError
 from weightwire.transport.tcp import dial_tcp
@@ -14,9 +15,9 @@ _MAX_FIRST_REPLY_BYTES = 16 << 20  # An inventory has a record, with its metadat
 
 
 class Refused(LinkError):
-    def __init__(self, reason: Refusal.Reason, detail: str) -> None:
+    def __init__(self, reason: Refusal.Reason, detail: str, owner: str = "") -> None:
         super().__init__(printable(detail[:500]), lasting=True)
-        self.reason = reason
+        self.reason, self.owner = reason, owner
 
 
 def is_about_token(error: LinkError) -> bool:
@@ -37,7 +38,7 @@ def ask(
         if (answer := reply.WhichOneof("kind")) == kind:
             return reply
         if answer == "refusal":
-            raise Refused(reply.refusal.reason, reply.refusal.detail)
+            raise Refused(reply.refusal.reason, reply.refusal.detail, reply.refusal.owner)
         if answer != "not_yet":
             raise LinkError("it answered another question than was asked")
         not_yet(reply.not_yet)
@@ -56,24 +57,29 @@ def hear_greeting(channel: Channel) -> bytes:
 def shake_hands(
     channel: Channel,
     theirs: bytes,
-    token: str,
+    keys: Sequence[str],
     opening: Open,
     kind: str,
     not_yet: Callable[[Progress], None],
 ) -> Reply:
     request, ours = Request(open=opening), secrets.token_bytes(greeting.NONCE_BYTES)
-    request.open.nonce, request.open.proof = ours, auth.reader_proof(token, theirs, ours)
+    request.open.nonce = ours
+    request.open.proofs[:] = [auth.reader_proof(key, theirs, ours) for key in keys]
     reply = ask(channel, request, kind, not_yet, _MAX_FIRST_REPLY_BYTES)
-    if not auth.matches(getattr(reply, kind).proof, auth.holder_proof(token, theirs, ours)):
+    proof = getattr(reply, kind).proof
+    if not any(auth.matches(proof, auth.holder_proof(key, theirs, ours)) for key in keys):
         raise Refused(Refusal.UNAUTHORIZED, "it cannot prove that it has the token")
     return reply
 
 
-def run_errand(address: str, token: str, errand: Open, kind: str, seconds: float) -> Reply:
+def run_errand(
+    settings: Settings, address: str, keys: Sequence[str], errand: Open, seconds: float
+) -> Reply:
     """One question, on a connection of its own."""
 
     def not_yet(_: Progress) -> None:
         raise LinkError("it answered another question than was asked")
 
+    kind = "draining" if errand.drain else "inventory"
     with closing(dial_tcp(address, seconds)) as channel:
-        return shake_hands(channel, hear_greeting(channel), token, errand, kind, not_yet)
+        return shake_hands(channel, hear_greeting(channel), keys, errand, kind, not_yet)

@@ -61,13 +61,13 @@ def _bind(settings: Settings) -> tuple[str, socket.socket]:
 
 
 def _route(settings: Settings) -> str:
-    for peer in settings.peers:
+    for peer in settings.peers or settings.server[:-1]:
         with contextlib.suppress(OSError):
             return addresses.route_to(peer)
     try:
         if settings.peers:  # A Service's name resolves only once one of its pods is ready.
             return addresses.resolve(socket.gethostname())[0]
-        return addresses.route_to(settings.server)
+        return addresses.route_to(settings.server[-1])
     except OSError as error:
         whom, setting = f"the coordinator at {settings.server}", "server"
         if settings.peers:

@@ -110,6 +110,7 @@ class Node:
             if self._serving is None:
                 shop = Shop(
                     self.settings,
+                    self.directory.keyring,
                     self._offers,
                     self._relays,
                     self.outlets,

@@ -92,8 +92,9 @@ class Outlet:
     def _admitting(self, request: Open) -> Iterator[None]:
         if request.transport not in TRANSPORTS:
             raise Refuse(Refusal.UNSUPPORTED, "it does not pass storage on over this transport")
+        is_ours = (request.model, request.content) == (self._relay.model, self._content)
         with self._lock:
-            if not self._users or self._relay.drained or request.content != self._content:
+            if not self._users or self._relay.drained or not is_ours:
                 raise Refuse(Refusal.NOT_HELD, "it is no longer reading the version")
             self._users += 1
         try:

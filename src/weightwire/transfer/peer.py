@@ -40,7 +40,13 @@ class PeerSource:
     knows_misses = False
 
     def __init__(
-        self, node: Node, holder: Holder, transport: Transport, content: str, timeout: float
+        self,
+        node: Node,
+        holder: Holder,
+        transport: Transport,
+        model: str,
+        content: str,
+        timeout: float,
     ) -> None:
         self.id, self.name, self.address = holder.id, holder.name, holder.address
         self.transport = transport.name
@@ -55,6 +61,7 @@ class PeerSource:
         self._patience = min(node.settings.stall_timeout, timeout)
         self._request = Open(
             holder_id=holder.id,
+            model=model,
             content=holder.rank.content or content,
             transport=transport.name,
             pull_id=secrets.token_bytes(16),
@@ -253,8 +260,9 @@ class PeerSource:
             self._require_movement(progress)
 
         channel, nonce, latency = self._connections[connection.channel] = connection
-        self.latency, token = min(self.latency, latency), self._node.settings.token
-        reply = shake_hands(channel, nonce, token, self._request, "opened", not_yet)
+        self.latency = min(self.latency, latency)
+        keys = self._node.directory.secrets_for(self._request.model)
+        reply = shake_hands(channel, nonce, keys, self._request, "opened", not_yet)
         self.answered = True
         channel.set_patience(self._patience)
         return channel, reply.opened

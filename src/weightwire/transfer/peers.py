@@ -8,13 +8,14 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from weightwire import addresses
 from weightwire.addresses import Address
 from weightwire.errors import InvalidInput, Unauthorized, Unavailable, first_few
 from weightwire.protocol import coordinator_pb2 as pb
+from weightwire.protocol.keyring import Keyring
 from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.peer_pb2 import Inventory, Open
 from weightwire.settings import Settings
@@ -34,14 +35,19 @@ class PeerDirectory:
 
     def __init__(self, settings: Settings, offers: Mapping[str, Offer]) -> None:
         self._settings, self._offers = settings, offers
+        self.keyring = Keyring(settings)
         self._closed = False
+
+    def secrets_for(self, model: str) -> tuple[str, ...]:
+        return self.keyring.tokens()
 
     def find(
         self, name: pb.Name, network: str, seen_tag: str, wait: float, patience: float | None
     ) -> pb.FindReply:
         """The tag lists the holders seen so far. Only another ends the search early."""
         deadline = time.monotonic() + (wait if wait > 0 else MIN_ATTEMPT_SECONDS)
-        search = _Search(self._settings, name, set(seen_tag.split()), deadline, repeats=wait > 0)
+        seen, tokens = set(seen_tag.split()), self.keyring.tokens
+        search = _Search(self._settings, tokens, name, seen, deadline, repeats=wait > 0)
         try:
             while not (self._closed or search.is_over()):
                 search.listen()
@@ -102,11 +108,17 @@ class _Search:
     """A thread for each name and each address, so that one that stalls holds up no other."""
 
     def __init__(
-        self, settings: Settings, name: pb.Name, seen: set[str], deadline: float, repeats: bool
+        self,
+        settings: Settings,
+        tokens: Callable[[], Sequence[str]],
+        name: pb.Name,
+        seen: set[str],
+        deadline: float,
+        repeats: bool,
     ) -> None:
         self.seen = seen
         self._settings, self._deadline, self._repeats = settings, deadline, repeats
-        self._errand = Open(inquiry=name)
+        self._tokens, self._errand = tokens, Open(inquiry=name)
         self._news: queue.SimpleQueue[tuple[str, Inventory | LinkError | None]]
         self._news = queue.SimpleQueue()
         self._stopped = threading.Event()
@@ -216,7 +228,7 @@ class _Search:
         found, settings = False, self._settings
         while not self._stopped.is_set() and len(seen) < _MAX_REDIALS:
             seconds = min(settings.dial_timeout, max(self._deadline - time.monotonic(), 0.001))
-            reply = run_errand(address, settings.token, self._errand, "inventory", seconds)
+            reply = run_errand(settings, address, self._tokens(), self._errand, seconds)
             self._news.put((address, reply.inventory))
             found = found or bool(reply.inventory.versions)
             seen.append(reply.inventory.address)

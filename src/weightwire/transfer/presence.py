@@ -4,8 +4,9 @@ import logging
 import random
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
-from weightwire.errors import WeightwireError
+from weightwire.errors import Unauthorized, WeightwireError
 from weightwire.fabric.load import LoadSampler
 from weightwire.protocol.coordinator_pb2 import AnnounceReply
 from weightwire.protocol.directory_client import DirectoryClient
@@ -99,4 +100,6 @@ class Presence:
             forgotten = set(reply.forgotten)
             for offer in listed:
                 if offer.id in forgotten and offer.admitting:
-                    self.announce_or_give_up(offer)
+                    # Whoever may only read it is listed once another has published it.
+                    with suppress(Unauthorized):
+                        self.announce_or_give_up(offer)

@@ -13,8 +13,8 @@ from weightwire.protocol.peer_pb2 import Mark, Progress
 
 
 class Relay:
-    def __init__(self) -> None:
-        self.id = uuid.uuid4().hex
+    def __init__(self, model: str) -> None:
+        self.id, self.model = uuid.uuid4().hex, model
         self.verified_bytes = self.front_bytes = 0
         self.upstream: list[Mark] = []
         self.followed = False  # Whether anybody has come to read from it.

@@ -24,6 +24,7 @@ from weightwire.memory.digests import KINDS, SUM64, Digests
 from weightwire.memory.mapped import CutShort
 from weightwire.memory.window import Window, open_gpu_window, open_window
 from weightwire.protocol import greeting, selections
+from weightwire.protocol.keyring import Keyring
 from weightwire.protocol.names import show
 from weightwire.protocol.peer_pb2 import Data, Patches, Refusal, Reply, Request
 from weightwire.settings import Settings
@@ -46,6 +47,7 @@ class Shop:
     """What all the sessions of one holder share."""
 
     settings: Settings
+    keyring: Keyring
     offers: Mapping[str, Offer]
     relays: Mapping[str, Relay]  # The pulls under way, even those that have no offer yet.
     outlets: Mapping[str, "Outlet"]
@@ -60,8 +62,8 @@ class Shop:
 
 
 class Refuse(Exception):
-    def __init__(self, reason: Refusal.Reason, detail: str) -> None:
-        self.refusal = Refusal(reason=reason, detail=detail)
+    def __init__(self, reason: Refusal.Reason, detail: str, owner: str = "") -> None:
+        self.refusal = Refusal(reason=reason, detail=detail, owner=owner)
 
 
 @dataclass

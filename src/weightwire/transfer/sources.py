@@ -71,7 +71,7 @@ class Sources:
         self.received: Counter[tuple[str, str, str]] = Counter()  # By (address, transport, name).
         self.began_writing = False
         self.reads_from_relay = False
-        self.relay = Relay()
+        self.relay = Relay(name.model)
         self._woken = threading.Event()
         self.wake = self._woken.set
         self.roster = Roster(node, name, self.relay, self.wake)
@@ -470,8 +470,9 @@ class Sources:
         )
         if self._dialer.all_want_another_token():
             return Unauthorized(
-                f"No holder of {show(self._name)} shares this token ({why}): give every process "
-                "the same WEIGHTWIRE_TOKEN"
+                f"No holder of {show(self._name)} shares this token or a grant ({why}): give every "
+                "process the same WEIGHTWIRE_TOKEN, or under rules see that all reach the "
+                "coordinator"
             )
         if (kind := self._storage.refusal) in (Unauthorized, NotFound) and kind is not None:
             return kind("; ".join(reasons))

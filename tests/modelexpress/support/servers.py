@@ -57,7 +57,7 @@ def code_of(call, **fields):
 @contextmanager
 def embedded(**arguments):
     """Yields a client of it."""
-    settings = Settings.gather(arguments)
+    settings = Settings.gather({"origins": "*", **arguments})
     with (
         Coordinator("127.0.0.1:0", settings, partial(StockServer, settings)) as coordinator,
         Calls(coordinator.address) as calls,
@@ -71,7 +71,7 @@ class Served:
     def __init__(self, *flags, **env):
         self.address = f"127.0.0.1:{free_port()}"
         self._command = [*COMMAND, "serve", "--listen", self.address, "--json", *map(str, flags)]
-        self._env = os.environ | env
+        self._env = os.environ | {"WEIGHTWIRE_ORIGINS": "*"} | env
         self.start()
 
     def start(self):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import weightwire as ww
+from weightwire.coordinator.server import serve_privately
 from weightwire.errors import InvalidInput, TransferFailed
 from weightwire.memory import driver, syscalls
 
@@ -58,7 +59,7 @@ class End:
     def hold(self, transport: str, device: str) -> str:
         """Returns the address of a coordinator that lists the bytes."""
         self.release()
-        server = self._held.enter_context(ww.serve()).address
+        server = self._held.enter_context(serve_privately()).address
         client = self._held.enter_context(_connect(server, transport, "holder"))
         if _uses_tensors(device):
             client.publish(_MODEL, transport, {_NAME: _tensor(_payload(transport), device)})

@@ -6,8 +6,9 @@ from dataclasses import replace
 from weightwire.addresses import Address, is_loopback, route_to
 from weightwire.cli.doctor.finding import Finding
 from weightwire.errors import InvalidInput, Unauthorized, Unavailable, WeightwireError
-from weightwire.protocol.coordinator_pb2 import Name
+from weightwire.protocol.coordinator_pb2 import HeartbeatRequest, Name
 from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.protocol.keyring import tokens_of
 from weightwire.protocol.link import BRIEFLY
 from weightwire.protocol.peer_pb2 import Open
 from weightwire.settings import Settings
@@ -15,7 +16,7 @@ from weightwire.transfer.handshake import is_about_token, run_errand
 from weightwire.transfer.node import Node
 from weightwire.transport.channel import LinkError
 
-_NO_MODEL = "weightwire doctor"  # Asking after it keeps the answer short.
+_NO_MODEL = "weightwire doctor"
 _SHORTEST_SAFE_TOKEN = 16
 _MAKE_A_TOKEN = "set WEIGHTWIRE_TOKEN on every process, to the output of `openssl rand -hex 32`"
 
@@ -47,12 +48,12 @@ def _check_coordinator(settings: Settings) -> Finding:
 
 def _ask_coordinator(settings: Settings) -> None:
     with closing(DirectoryClient(settings)) as directory:
-        directory.list(_NO_MODEL, BRIEFLY)
+        directory.call("Heartbeat", HeartbeatRequest(), BRIEFLY)  # Every rule allows it.
 
 
 def _coordinator_admits_anyone(settings: Settings) -> bool:
     try:
-        _ask_coordinator(replace(settings, token=""))
+        _ask_coordinator(replace(settings, token="", token_file=""))
     except WeightwireError:
         return False
     return True
@@ -107,7 +108,7 @@ def _check_address(settings: Settings) -> Finding:
 
 
 def _first_remote(settings: Settings) -> Address | None:
-    for address in settings.peers or (settings.server,):
+    for address in settings.peers or settings.server:
         with suppress(OSError):  # The check that dials it says why it has no route.
             if not is_loopback(route_to(address)):
                 return address
@@ -116,7 +117,7 @@ def _first_remote(settings: Settings) -> Address | None:
 
 def _greet(address: str, settings: Settings) -> None:
     errand = Open(inquiry=Name(model=_NO_MODEL))
-    run_errand(address, settings.token, errand, "inventory", settings.dial_timeout)
+    run_errand(settings, address, tokens_of(settings)(), errand, settings.dial_timeout)
 
 
 def _failure(check: str, error: WeightwireError, otherwise: str) -> Finding:

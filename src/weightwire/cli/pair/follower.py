@@ -13,7 +13,7 @@ from weightwire.cli.pair.link import PULSE_SECONDS, Link, PairError
 from weightwire.cli.pair.meeting import wait_for_leader
 from weightwire.cli.pair.rig import answer_of
 from weightwire.cli.worker import Worker
-from weightwire.client import serve
+from weightwire.coordinator.server import serve_privately
 from weightwire.settings import Settings
 
 _MAX_PROCESSES = 8
@@ -28,7 +28,7 @@ def follow(
         note(f"{there.ip} has joined.")
         listen = str(Address(here.ip, 0))
         with (
-            serve(listen, store="sqlite://", insecure=settings.insecure) as coordinator,
+            serve_privately(listen, insecure=settings.insecure) as coordinator,
             tempfile.TemporaryDirectory() as folder,
         ):
             link.send("coordinator", parse_address(coordinator.address).port)

@@ -15,7 +15,7 @@ from weightwire.cli.pair.hosts import Host, Role, Site, introduce
 from weightwire.cli.pair.link import PULSE_SECONDS, Link
 from weightwire.cli.pair.meeting import reach_follower
 from weightwire.cli.worker import Worker
-from weightwire.client import serve
+from weightwire.coordinator.server import serve_privately
 from weightwire.errors import Unavailable, WeightwireError
 from weightwire.settings import Settings
 
@@ -174,7 +174,7 @@ def answer_of(worker: Worker) -> tuple[str | None, Any]:
 def alone(device: str, settings: Settings) -> Iterator[Rig]:
     host = Host.this(_LOOPBACK, device)
     with (
-        serve(store="sqlite://") as coordinator,
+        serve_privately() as coordinator,
         _rig(coordinator.address, host, host, None, settings) as rig,
     ):
         yield rig

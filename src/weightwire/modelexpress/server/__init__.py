@@ -1,12 +1,13 @@
 """What `weightwire serve` answers to stock clients."""
 
 from weightwire.addresses import Address
-from weightwire.coordinator.mounts import Access, Mount
+from weightwire.coordinator.mounts import Mount
 from weightwire.coordinator.stores.base import Store
 from weightwire.modelexpress.protocol import services
 from weightwire.modelexpress.protocol.records_pb2 import SurveyReply, SurveyRequest
 from weightwire.modelexpress.server.basics import Basics
 from weightwire.modelexpress.server.models import Models
+from weightwire.modelexpress.server.permits import Permits
 from weightwire.modelexpress.server.refit import Refit
 from weightwire.modelexpress.server.sources import Sources
 from weightwire.modelexpress.server.versions import Versions
@@ -19,13 +20,14 @@ class StockServer:
         self._sources = Sources(store, settings.stale_after, settings.forget_after)
         self._versions = Versions(store, settings.forget_after)
         self._models = Models(settings, store)
+        permits = Permits(self._sources, self._versions)
         self.mounts = [
-            Mount(services.P2P, self._sources, Access.BEARER),
-            Mount(services.REFIT, Refit(store, self._versions), Access.BEARER),
-            Mount(services.MODEL, self._models, Access.BEARER),
-            Mount(services.OVERVIEW, self, Access.PROOF),
-            Mount(services.HEALTH, basics, Access.OPEN),
-            Mount(services.API, basics, Access.BEARER),
+            Mount(services.P2P, self._sources, permits),
+            Mount(services.REFIT, Refit(store, self._versions), permits),
+            Mount(services.MODEL, self._models, permits),
+            Mount(services.OVERVIEW, self, permits),
+            Mount(services.HEALTH, basics, None, is_open=True),
+            Mount(services.API, basics, permits),
         ]
 
     def survey(self, request: SurveyRequest) -> SurveyReply:

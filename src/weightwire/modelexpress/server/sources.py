@@ -108,6 +108,10 @@ class Sources:
             break
         return reply
 
+    def model_of(self, source: str, worker_id: str) -> str | None:
+        listing = next(self._listings([key("sources", source, worker_id)]), None)
+        return None if listing is None else listing.ref.model_name
+
     def all(self) -> list[Listing]:
         return list(self._listings([key("sources")]))
 

@@ -18,6 +18,11 @@ class Asked(NamedTuple):
     model: str  # As the cache names it.
     revision: str  # Empty where it is not pinned.
 
+    @property
+    def uri(self) -> str:
+        """With no scheme, a folder of that name would win."""
+        return "hf://" * is_on_hub(self.model) + self.model
+
     @classmethod
     def checked(cls, request: pb.ModelDownloadRequest | pb.ModelFilesRequest) -> "Asked":
         name, provider, revision = request.model_name, request.provider, request.revision

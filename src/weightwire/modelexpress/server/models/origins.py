@@ -4,9 +4,9 @@ import dataclasses
 import threading
 from contextlib import closing
 
-from weightwire.addresses import Address
+from weightwire.addresses import Address, Addresses
 from weightwire.errors import Unavailable
-from weightwire.modelexpress.server.models.asked import Asked, is_on_hub
+from weightwire.modelexpress.server.models.asked import Asked
 from weightwire.modelexpress.server.models.snapshots import Snapshot, offered
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.settings import Settings
@@ -31,7 +31,7 @@ class Origins:
     def start(self, address: Address) -> None:
         # Only TCP, for NIXL may abort the process that it runs in when a peer dies.
         self._settings = dataclasses.replace(
-            self._settings, server=address, peers=(), transport="tcp"
+            self._settings, server=Addresses([address]), peers=(), transport="tcp"
         )
         self._started.set()
 
@@ -68,9 +68,7 @@ class Origins:
             fetch(self._client(), origin, None, part, options, clock, only_own_cache=True).release()
 
     def _pin(self, asked: Asked, patience: float) -> FilesOrigin:
-        # With no scheme, a folder of that name would win.
-        uri = "hf://" * is_on_hub(asked.model) + asked.model
-        return pin_files(self._client(), uri, asked.revision or None, patience)
+        return pin_files(self._client(), asked.uri, asked.revision or None, patience)
 
     def _client(self) -> Node:
         is_started = self._started.wait(self._settings.timeout)

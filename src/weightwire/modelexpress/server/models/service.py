@@ -20,6 +20,7 @@ from weightwire.modelexpress.server.models.downloads import Downloads, has_all, 
 from weightwire.modelexpress.server.models.origins import Origins
 from weightwire.modelexpress.server.models.snapshots import Snapshot
 from weightwire.modelexpress.server.models.stalls import unless_stalled
+from weightwire.protocol.names import matches_any
 from weightwire.protocol.routes import Status
 from weightwire.settings import Settings
 from weightwire.storage.cache import Cache
@@ -34,7 +35,7 @@ _MAX_DETAILS = 600  # Of a status, where a character may take 12 bytes and a cli
 class Models:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._timeout, self._cache = settings.timeout, Cache(settings)
-        self._origins = Origins(settings)
+        self._origins, self._patterns = Origins(settings), settings.origins
         self._downloads = Downloads(self._origins)
 
     def start(self, address: Address) -> None:
@@ -47,7 +48,7 @@ class Models:
     def ensure_model_downloaded(
         self, request: pb.ModelDownloadRequest
     ) -> Iterator[pb.ModelStatusUpdate]:
-        asked = Asked.checked(request)
+        asked = self._allowed(request)
         return unless_stalled(self._ensure(asked, request), self._timeout)
 
     def list_model_files(self, request: pb.ModelFilesRequest) -> pb.ModelFileList:
@@ -67,6 +68,16 @@ class Models:
             "with `weightwire cache remove`"
         )
         return pb.DeleteModelResponse(success=True, message=message)
+
+    def _allowed(self, request: pb.ModelDownloadRequest | pb.ModelFilesRequest) -> Asked:
+        """It downloads with its own credentials, which may read far more than a caller should."""
+        if not matches_any((asked := Asked.checked(request)).uri, self._patterns):
+            raise Status(
+                grpc.StatusCode.PERMISSION_DENIED,
+                f"The coordinator may not fetch {shown(asked.uri)}: add a pattern for it to its "
+                "`origins` setting (WEIGHTWIRE_ORIGINS)",
+            )
+        return asked
 
     def _ensure(
         self, asked: Asked, request: pb.ModelDownloadRequest
@@ -107,7 +118,7 @@ class Models:
             yield from chunks_of(snapshot, lease.path, names, chunk_size, mend)
 
     def _select(self, request: pb.ModelFilesRequest) -> tuple[Snapshot, list[str]]:
-        asked, paths = Asked.checked(request), checked_paths(request.file_selector.paths)
+        asked, paths = self._allowed(request), checked_paths(request.file_selector.paths)
         with self._as_status():
             snapshot = self._find(asked)
             names = snapshot.names(ignore_weights=request.ignore_weights)

@@ -1,0 +1,10 @@
+"""What the coordinator's port puts up with."""
+
+MAX_CALLS = 10_000
+
+OPTIONS = (
+    ("grpc.so_reuseport", 0),  # Or two coordinators would share a port and split the fleet.
+    # By default gRPC hangs up on a client that pings while idle, or oftener than every 5 minutes.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+)
