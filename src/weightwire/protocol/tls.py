@@ -1,14 +1,24 @@
 """TLS for the coordinator's port, from the `tls_*` settings."""
 
+import ssl
 from collections.abc import Sequence
 from pathlib import Path
 
 import grpc
 
 from weightwire.addresses import Address
+from weightwire.protocol import certificates
 from weightwire.settings import Settings
 
 Options = Sequence[tuple[str, int | str]]
+
+
+def server_context(settings: Settings, mutual: bool = True) -> ssl.SSLContext | None:
+    """For the files as they are now, and cheap enough for each connection. Raises `InvalidInput`.
+
+    Without `mutual` it asks for no client's certificate, which a kubelet's probes do not bring.
+    """
+    return certificates.current(settings).serving(mutual) if settings.requires_tls else None
 
 
 def open_channel(settings: Settings, address: Address, options: Options) -> grpc.Channel:
