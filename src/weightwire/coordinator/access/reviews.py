@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from cachetools import TLRUCache
 from grpc import StatusCode
 
+from weightwire.coordinator.stores.kubernetes_api import api_client
 from weightwire.errors import InvalidInput
 from weightwire.protocol.routes import Status
 from weightwire.telemetry import printable
@@ -47,9 +48,7 @@ class Reviews:
 
     def connect(self) -> Any:
         with self._lock:
-            from kubernetes import config
-
-            self._client = self._client or config.new_client_from_config()  # type: ignore[no-untyped-call]
+            self._client = self._client or api_client()
             return self._client
 
     def close(self) -> None:
