@@ -1,73 +1,36 @@
-"""The store contract. A new store joins the `store` fixture."""
+"""The store contract on SQLite, and what no store needs a server to refuse."""
 
+import os
+import random
 import sqlite3
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
+from tests.support.store_contract import OneHandle, TwoHandles
 from weightwire.coordinator.stores import open_store
-from weightwire.coordinator.stores.base import ABSENT
+from weightwire.coordinator.stores.mirrored.formats import Form, LooseWrite, Pulse, Stored
+from weightwire.coordinator.stores.mirrored.table import Table
 from weightwire.errors import InvalidInput
 
-
-@pytest.fixture(params=["memory", "file"])
-def store(request, tmp_path):
-    path = tmp_path / "a store.db" if request.param == "file" else ""
-    with closing(open_store(f"sqlite://{path}")) as opened:
-        yield opened
+PULSE = (
+    "28b52ffd2061fd010004030000000000000440070001000200000003004000f03f0100610002000000ffffff"
+    "ffc3a9002040000000000100000076071000c2673ce4c2a7643c2001"
+)
 
 
-def test_a_swap_needs_the_current_revision(store):
-    assert store.swap("k", ABSENT, b"1", 60)
-    first = store.get("k")
-    assert not store.swap("k", ABSENT, b"2", 60)
-    assert store.swap("k", first.revision, b"2", 60)
-    assert not store.swap("k", first.revision, None)
-    assert store.get("k").value == b"2"
-    assert store.swap("k", None, None)
-    assert store.get("k") is None
+class TestInMemory(OneHandle):
+    @pytest.fixture
+    def url(self):
+        return "sqlite://"
 
 
-def test_racing_swaps_lose_no_update(store):
-    def increment(_):
-        while not store.swap("n", (e := store.get("n")).revision, b"%d" % (int(e.value) + 1), 60):
-            pass
-
-    store.swap("n", ABSENT, b"0", 60)
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(increment, range(200)))
-    assert store.get("n").value == b"200"
-
-
-def test_a_prefix_is_literal(store):
-    for key in ("a/2", "a/1", "A/1", "a%/1", "ab/1"):
-        store.swap(key, ABSENT, b"", 60)
-    assert [entry.key for entry in store.list("a/")] == ["a/1", "a/2"]
-    assert [entry.key for entry in store.list("a%")] == ["a%/1"]
-
-
-def test_keys_expire_unless_renewed_and_a_watch_hears_it(store):
-    store.swap("p/short", ABSENT, b"", 0.5)
-    store.swap("p/renewed", ABSENT, b"", 0.5)
-    assert store.renew("p/renewed", 60)
-    with store.watch(["p/"]) as changed:
-        while store.get("p/short"):
-            assert changed.wait(10)
-            changed.clear()
-    assert [entry.key for entry in store.list("p/")] == ["p/renewed"]
-    assert not store.renew("p/short", 60)
-    assert store.swap("p/short", ABSENT, b"", 60)
-
-
-def test_a_watch_hears_only_its_prefixes(store):
-    time.sleep(0.4)  # A store may wake everybody once as it starts.
-    with store.watch(["p/"]) as changed:
-        store.swap("q/1", ABSENT, b"", 60)
-        assert not changed.is_set()
-        store.swap("p/1", ABSENT, b"", 60)
-        assert changed.wait(10)
+class TestInAFile(OneHandle, TwoHandles):
+    @pytest.fixture
+    def url(self, tmp_path):
+        return f"sqlite://{tmp_path}/a store.db"
 
 
 @pytest.mark.parametrize(
@@ -86,7 +49,68 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(tmp_path, script, messag
     assert (tmp_path / "db").read_bytes() == before
 
 
-def test_an_unknown_store_is_refused_without_its_password():
-    with pytest.raises(InvalidInput, match="'mysql://' is not supported") as caught:
-        open_store("mysql://user:secret@host")
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("mysql://user:secret@host", "'mysql://' is not supported"),
+        ("user:secret@redis://host", "is not a URL"),
+        ("redis://", "not valid"),
+        ("redis://:secret/x@127.0.0.1:9", "percent-encoded"),
+        ("redis://:secret#x@127.0.0.1:9", "percent-encoded"),
+        ("redis://127.0.0.1:secret", "not valid"),
+        ("redis://127.0.0.1:9/secret", "not valid"),
+        ("redis://secret@127.0.0.1:9", "no colon before its password"),
+        ("redis://127.0.0.1:9?secret", "unknown option"),
+        ("redis://127.0.0.1:9?prefix=a+secret", "`prefix` must be"),
+        ("valkey://127.0.0.1:9?ssl_ca_certs=secret", "begin it with valkeys://"),
+        ("rediss://127.0.0.1:9?ssl_ca_certs=/secret", "`ssl_ca_certs` .*No such file"),
+        (f"rediss://127.0.0.1:9?ssl_certfile={os.devnull}", "`ssl_certfile` .*PEM"),
+        ("kubernetes://", "namespace is not valid"),
+        ("kubernetes://user:secret@host", "namespace is not valid"),
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(url, message):
+    with pytest.raises(InvalidInput, match=message) as caught:
+        open_store(url)
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", [None, "", "token: 'secret", "[secret]", "users: [secret]"])
+def test_kubernetes_needs_a_usable_kubeconfig(tmp_path, monkeypatch, text):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    if text is not None:
+        (tmp_path / "config").write_text(text)
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    with pytest.raises(InvalidInput, match="KUBECONFIG") as caught:
+        open_store("kubernetes://ours")
+    assert "secret" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_format_1_stays_readable():
+    stored = Stored("é/", 5, 6, 20.0, 1.5, Form.ZSTD, b"body")
+    assert stored.encode().hex(" ", -8) == (
+        "0500000000000000 0600000000000000 0000000000003440 000000000000f83f "
+        "0103000000c3a92f 626f6479"
+    )
+    assert Stored.decode(stored.encode()) == stored
+    loose = [LooseWrite("a", b"", 1.0), LooseWrite("é", None, 0.0), LooseWrite("", b"v", 8.0)]
+    pulse = Pulse(2.5, 7, 1, False, (3, 2**62), loose)
+    assert Pulse.decode(pulse.encode()) == Pulse.decode(bytes.fromhex(PULSE)) == pulse
+
+
+def test_a_table_agrees_with_a_dictionary():
+    chance, table, model, now = random.Random(0), Table(), {}, time.monotonic()
+    for _ in range(5000):
+        key, now = "".join(chance.choices("ab/", k=chance.randrange(4))), now + 0.01
+        if (step := chance.random()) < 0.5:
+            model[key] = SimpleNamespace(key=key, deadline=now + chance.random())
+            table.put(key, model[key])
+        elif step < 0.6:
+            assert table.pop(key) is model.pop(key, None)
+        elif step < 0.8 and key in model:
+            model[key].deadline += chance.random()
+        else:
+            due = [key for key, row in model.items() if row.deadline <= now]
+            assert table.pop_due(now) == {key: model.pop(key) for key in due}
+        assert table.under(key) == [model[k] for k in sorted(model) if k.startswith(key)]

@@ -1,7 +1,14 @@
 """The contract of a store: keys that expire, changed one at a time by compare-and-swap.
 
 A store knows nothing of versions or holders. When it cannot answer it raises `StoreError`, and
-never gives an empty result in its place.
+never gives an empty result in its place. A `swap` that raises may still take effect.
+
+- All coordinators see all writes in one order, and a `swap` compares with the very latest.
+- Once `swap` has returned, every later read sees that write or a later one. While it is under way,
+  one coordinator may see it before another. Both hold across coordinators.
+- A key may expire late, and at slightly different times for different coordinators. After an
+  outage of the store or of a coordinator, it may get its whole TTL again.
+- The whole content may be lost at any time. No revision is then used again.
 """
 
 from collections.abc import Sequence
@@ -31,6 +38,7 @@ class Store(Protocol):
 
         The contract is the same among one coordinator's threads. Other coordinators may see a write
         a second or two late, and of two that race the later wins, so a store can batch them.
+        Their revisions mean nothing to another coordinator, and they may end with the last one.
         """
 
     def get(self, key: str) -> Entry | None: ...
@@ -41,7 +49,9 @@ class Store(Protocol):
     def swap(self, key: str, revision: int | None, value: bytes | None, ttl: float = 0) -> bool:
         """Write `value` for `ttl` seconds, or delete with `None`, if the key is at `revision`.
 
-        A `revision` of `None` matches any.
+        A `revision` of `None` matches any. Writing the value that the key already has may also
+        succeed from an earlier revision, if it has had that value ever since. Such swaps can then
+        share one write, which still makes a new revision while each of them is under way.
         """
 
     def renew(self, key: str, ttl: float) -> bool:

@@ -1,11 +1,4 @@
-"""Reaching the Kubernetes API, with the official client.
-
-The store needs exactly this, in a Role of its namespace, and nothing else:
-
-    apiGroups: [weightwire.dev]
-    resources: [entries]
-    verbs: [get, list, watch, create, update, patch, delete]
-"""
+"""Reaching the Kubernetes API, with the official client. `kubernetes.py` lists the store's RBAC."""
 
 import os
 from importlib import import_module

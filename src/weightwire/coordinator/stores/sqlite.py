@@ -40,7 +40,10 @@ class SqliteStore:
         watches = Watches()
         self.watch, self._wake = watches.watch, watches.wake
         self._closed = threading.Event()
-        self._sweeper = threading.Thread(target=self._sweep, name="weightwire-store", daemon=True)
+        seen = self._db.execute("PRAGMA data_version").fetchone()
+        self._sweeper = threading.Thread(
+            target=self._sweep, args=seen, name="weightwire-store", daemon=True
+        )
         self._sweeper.start()
 
     @property
@@ -94,9 +97,9 @@ class SqliteStore:
             except sqlite3.Error as error:
                 raise StoreError(f"SQLite says: {error}") from error
 
-    def _sweep(self) -> None:
+    def _sweep(self, seen: int) -> None:
         """Reads already skip what has expired. This frees it, and tells those who watch."""
-        failing, seen = False, None
+        failing = False
         while not self._closed.wait(_SWEEP_SECONDS):
             try:
                 with self._database() as db:
