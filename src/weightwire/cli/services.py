@@ -32,8 +32,11 @@ def run_coordinator(
     settings = Settings.gather(arguments)
     check_promises(has_cache_limit=bool(settings.cache_bytes))
     with Coordinator(listen, settings, partial(StockServer, settings)) as coordinator:
-        ready = {"address": coordinator.address}
+        ready = {"address": coordinator.address, "http_address": coordinator.http_address}
         sentence = f"The coordinator is listening on {coordinator.listening_on}"
+        if coordinator.http_address is not None:
+            scheme = "https" if settings.requires_tls else "http"
+            sentence += f", with its page at {scheme}://{coordinator.http_address}/"
         _run_until_stopped(as_json, [(ready, sentence)])
 
 

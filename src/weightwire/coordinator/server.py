@@ -3,9 +3,10 @@
 import atexit
 import dataclasses
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Self
 
@@ -17,6 +18,7 @@ from weightwire.addresses import Address
 from weightwire.coordinator.access.callers import Caller
 from weightwire.coordinator.access.door import Door
 from weightwire.coordinator.access.grants import Signer
+from weightwire.coordinator.calls import STOPPING, Calls, waits_of
 from weightwire.coordinator.directory import Directory
 from weightwire.coordinator.limits import MAX_CALLS, OPTIONS
 from weightwire.coordinator.meter import Meter
@@ -25,67 +27,44 @@ from weightwire.coordinator.permits import Permits
 from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import Store, StoreError
 from weightwire.coordinator.threads import DaemonPool
+from weightwire.coordinator.web.probes import Probes
+from weightwire.coordinator.web.site import open_site
 from weightwire.errors import InvalidInput
 from weightwire.protocol import tls
 from weightwire.protocol.directory_client import SERVICE
 from weightwire.protocol.routes import Status, routes
 from weightwire.settings import Settings
 
-_GRACE_SECONDS = 1.0
+DRAIN_SECONDS = 20.0  # Kubernetes allows a pod 30 by default.
+
+_FLUSH_SECONDS = 1.0
 
 
 class Coordinator:
-    """A running coordinator. `address` is what to pass to `connect`."""
+    """A running coordinator. `address` is what to pass to `connect`.
+
+    `http_address` is that of its page, metrics and probes, or `None` without the `http` setting.
+    """
 
     def __init__(
         self, listen: str, settings: Settings, extend: Callable[[Store], Extension] | None = None
     ) -> None:
-        bound = _check_address(listen, settings)
-        self._door = Door(settings)
-        self._store = open_store(settings.store)
-        self._pool = DaemonPool()
-        self._extension = None if extend is None else extend(self._store)
-        directory, door = Directory(self._store, settings.lease), self._door
-        self._meter = Meter(directory, self._store)
-        permits = door.rules and Permits(directory, Signer(door.tokens, door.rules))
-        self._mounts = mounts = [Mount(SERVICE, directory, permits)]
-        mounts += self._extension.mounts if self._extension else []
-        longest = max(mount.service.max_request_bytes for mount in mounts)
-        options = (*OPTIONS, ("grpc.max_receive_message_length", longest))
-        self._server = grpc.server(self._pool, options=options, maximum_concurrent_rpcs=MAX_CALLS)
-        self._mount(mounts)
-        try:
-            port = tls.add_port(settings, self._server, bound)
-        except RuntimeError:
-            self._store.close()
-            raise InvalidInput(f"Cannot listen on {bound}: choose another address") from None
-        self._pid = os.getpid()
-        self._closing = threading.Lock()
-        self._closed = False
-        self._server.start()
-        self.listening_on = str(Address(bound.host, port))
-        if addresses.is_wildcard(bound.host):
-            bound = bound._replace(host="::1" if ":" in bound.host else "127.0.0.1")
-        self.address = str(Address(bound.host, port))
-        if self._extension is not None:
-            self._extension.start(Address(bound.host, port))
+        self._pid, self._closing, self._is_serving = os.getpid(), threading.Lock(), False
+        self._calls = Calls()
+        self.http_address: str | None = None
+        with ExitStack() as opened:
+            self._start(listen, settings, extend, opened)
+            self._opened = opened.pop_all()
         atexit.register(self.close)
+        self._is_serving = True
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
         with self._closing:
-            if not self._closed:
-                self._closed = True
-                atexit.unregister(self.close)
-                self._health.enter_graceful_shutdown()
-                if self._extension is not None:
-                    self._extension.close()
-                stopped = self._server.stop(grace=_GRACE_SECONDS)
-                self._store.close()  # This ends the watches.
-                stopped.wait()
-                self._pool.shutdown()
-                self._door.close()
+            self._is_serving = False
+            atexit.unregister(self.close)
+            self._opened.close()
 
     def __enter__(self) -> Self:
         return self
@@ -93,10 +72,58 @@ class Coordinator:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _start(
+        self,
+        listen: str,
+        settings: Settings,
+        extend: Callable[[Store], Extension] | None,
+        opened: ExitStack,
+    ) -> None:
+        """They close in the reverse order, so the probes answer for as long as calls do."""
+        sock = settings.http and opened.enter_context(_listen("The page", settings.http, settings))
+        # Bound once by us: gRPC would log a page of text, and not say why it failed.
+        with _listen("The coordinator", listen, settings) as trial:
+            bound = Address(trial.getsockname()[0], addresses.parse_address(str(listen)).port)
+        self._door = door = opened.enter_context(closing(Door(settings)))
+        self._store = store = opened.enter_context(closing(open_store(settings.store)))
+        extension = None if extend is None else extend(store)
+        directory = Directory(store, settings.lease)
+        self._meter = Meter(directory, store)
+        if sock is not None:
+            probes = Probes(store, lambda: self._is_serving)
+            self._site = open_site(sock, settings, door, probes, self._meter)
+            opened.callback(self._site.close)
+            self.http_address = str(_to_dial(Address(*sock.getsockname()[:2])))
+        permits = door.rules and Permits(directory, Signer(door.tokens, door.rules))
+        self._mounts = mounts = [Mount(SERVICE, directory, permits)]
+        mounts += extension.mounts if extension else []
+        longest = max(mount.service.max_request_bytes for mount in mounts)
+        options = (*OPTIONS, ("grpc.max_receive_message_length", longest))
+        self._pool = opened.enter_context(DaemonPool())
+        self._server = grpc.server(self._pool, options=options, maximum_concurrent_rpcs=MAX_CALLS)
+        self._mount(mounts)
+        try:
+            bound = bound._replace(port=tls.add_port(settings, self._server, bound))
+        except RuntimeError:
+            raise InvalidInput(f"Cannot listen on {bound}: choose another address") from None
+        opened.callback(self._drain)
+        self._server.start()
+        self.listening_on, self.address = str(bound), str(_to_dial(bound))
+        if extension is not None:
+            opened.callback(extension.close)
+            extension.start(_to_dial(bound))
+        opened.callback(self._health.enter_graceful_shutdown)
+
+    def _drain(self) -> None:
+        self._server.stop(grace=DRAIN_SECONDS + _FLUSH_SECONDS)  # No more calls begin.
+        self._calls.drain(DRAIN_SECONDS)
+        # gRPC would wait out the first grace for a client that is frozen, or watches our health.
+        self._server.stop(grace=_FLUSH_SECONDS).wait()
+
     def _mount(self, mounts: Sequence[Mount]) -> None:
         self._health = health.HealthServicer()
         for service, rules, permits, is_open in mounts:
-            guard = partial(self._guard, is_open)
+            guard = partial(self._guard, is_open, waits_of(service))
             handlers = routes(service, rules, guard, permits if self._door.rules else None)
             self._server.add_generic_rpc_handlers([handlers])
             self._health.set(service.path, health_pb2.HealthCheckResponse.SERVING)
@@ -104,13 +131,13 @@ class Coordinator:
 
     @contextmanager
     def _guard(
-        self, is_open: bool, call: str, context: grpc.ServicerContext
+        self, is_open: bool, waits: frozenset[str], call: str, context: grpc.ServicerContext
     ) -> Iterator[Caller | None]:
-        with self._meter.counting(call):
+        with self._meter.counting(call), self._calls.during(context, may_wait=call in waits):
             try:
                 yield None if is_open else self._door.identify(context.invocation_metadata())
             except StoreError as error:
-                why = "it is stopping" if self._closed else f"The store is not working: {error}"
+                why = f"The store is not working: {error}" if self._is_serving else STOPPING
                 raise Status(grpc.StatusCode.UNAVAILABLE, why) from None
 
 
@@ -122,17 +149,23 @@ def serve_privately(listen: str = "127.0.0.1:0", **arguments: object) -> Coordin
     )
 
 
-def _check_address(listen: object, settings: Settings) -> Address:
-    """Bind once ourselves: gRPC would log a page of text, and not say why it failed."""
+def _listen(who: str, address: object, settings: Settings) -> socket.socket:
     try:
-        host, port = addresses.parse_address(str(listen))
+        host, port = addresses.parse_address(str(address))
         ip = addresses.resolve(host)[0]
         if not addresses.is_loopback(ip):
-            settings.require_protection("The coordinator", ip)
-        addresses.listen_on(ip, port).close()
+            settings.require_protection(who, ip)
+        return addresses.listen_on(ip, port)
     except ValueError as error:
-        raise InvalidInput(f"Cannot listen on {listen!r}: {error}") from None
+        raise InvalidInput(f"Cannot listen on {address!r}: {error}") from None
     except OSError as error:
         cause = addresses.explain(error)
-        raise InvalidInput(f"Cannot listen on {listen} ({cause}): choose another address") from None
-    return Address(ip, port)
+        raise InvalidInput(
+            f"Cannot listen on {address} ({cause}): choose another address"
+        ) from None
+
+
+def _to_dial(bound: Address) -> Address:
+    if addresses.is_wildcard(bound.host):
+        return bound._replace(host="::1" if ":" in bound.host else "127.0.0.1")
+    return bound

@@ -1,0 +1,82 @@
+"""The routes on the `http` address, and who may use them."""
+
+import socket
+from collections.abc import Callable
+from http import HTTPStatus
+
+from grpc import StatusCode
+
+from weightwire.coordinator.access.callers import ALMIGHTY, Caller
+from weightwire.coordinator.access.door import Door
+from weightwire.coordinator.meter import Meter
+from weightwire.coordinator.stores.base import StoreError
+from weightwire.coordinator.web.probes import Probes
+from weightwire.protocol import auth, tls
+from weightwire.protocol.keyring import tokens_in
+from weightwire.protocol.routes import Status
+from weightwire.settings import Settings
+from weightwire.telemetry import printable
+from weightwire.transport.http import (
+    METRICS_TYPE,
+    HttpServer,
+    OpenRoute,
+    Refusal,
+    Request,
+    Response,
+    Route,
+)
+
+_METRICS = "/metrics"
+_STATUS_OF = {
+    StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
+    StatusCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
+}
+
+
+def open_site(
+    listener: socket.socket, settings: Settings, door: Door, probes: Probes, meter: Meter
+) -> HttpServer[Caller]:
+    path = settings.metrics_token_file
+    scrapers: Callable[[], tuple[str, ...]] = (
+        tokens_in(path, "metrics_token_file") if path else tuple
+    )
+
+    def admit(request: Request) -> Caller:
+        if request.path == _METRICS:
+            given = auth.coordinator_proof(auth.token_in(request.headers.get("authorization", "")))
+            if any(
+                auth.matches(given.encode(), auth.coordinator_proof(t).encode()) for t in scrapers()
+            ):
+                return ALMIGHTY
+        try:
+            return door.identify(request.headers.items())
+        except Status as status:
+            code = _STATUS_OF.get(status.code, HTTPStatus.SERVICE_UNAVAILABLE)
+            how = ": give it as the password, with any user name, or as a Bearer token"
+            why = printable(str(status)) + how * (code == HTTPStatus.UNAUTHORIZED)
+            raise Refusal(code, why) from None
+
+    routes: dict[str, Route[Caller] | OpenRoute] = {
+        "/healthz": OpenRoute(probes.health),
+        "/readyz": OpenRoute(probes.readiness),
+        _METRICS: _from_store(lambda _, caller: Response(meter.render(caller), METRICS_TYPE)),
+    }
+    tls.server_context(settings)  # A missing certificate is an error now, not at the first visit.
+    return HttpServer(
+        listener,
+        routes,
+        admit,
+        tls=lambda: tls.server_context(settings, mutual=False),
+        local_only=not (settings.token or settings.insecure),
+    )
+
+
+def _from_store(answer: Callable[[Request, Caller], Response]) -> Route[Caller]:
+    def guarded(request: Request, caller: Caller) -> Response:
+        try:
+            return answer(request, caller)
+        except StoreError as error:
+            why = f"The store is not working: {printable(str(error))}"
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, why) from None
+
+    return Route(guarded)
