@@ -12,20 +12,7 @@ from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import ABSENT, StoreError
 
 CENTURY = 100 * 365 * 86400.0
-ODD_KEYS = [
-    "",
-    " ",
-    "A",
-    "a",
-    "a%",
-    "a*",
-    "a.b",
-    "a/../b",
-    "a\n'\"\\",
-    "a_",
-    "é/模型/🦙",
-    "x" * 9000,
-]
+ODD_KEYS = ["", " ", "A", "a", "a\n'\"\\", "a%", "a*", "a.b", "a/../b", "a_", "x" * 9000, "é/模🦙"]
 
 
 def values(store, prefix=""):
@@ -167,15 +154,15 @@ class TwoHandles(Opening):
             assert pair[1 - seed].get("k").value == value
         assert values(opened()) == {"k": value}
 
-    def test_a_key_lives_while_either_renews_it(self, pair):
+    def test_a_key_lives_while_another_renews_it(self, pair):
         with pair[1].watch(["k"], by_key=True) as changed:
             pair[0].swap("k", ABSENT, b"", 1.5)
             heard(changed, "k")
-        for renewer in pair:
-            for _ in range(10):
-                time.sleep(0.2)
-                assert renewer.renew("k", 1.5)
-                assert pair[0].get("k") == pair[1].get("k") is not None
+        written = pair[0].get("k")
+        for _ in range(15):
+            time.sleep(0.2)
+            assert pair[1].renew("k", 1.5)
+            assert pair[0].get("k") == pair[1].get("k") == written
         eventually(lambda: not pair[0].get("k") and not pair[1].get("k"))
 
     def test_loose_keys_reach_the_others_and_a_race_has_one_winner(self, pair, opened):

@@ -2,12 +2,12 @@
 
 import logging
 import os
-import random
+import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import Any
 
 from weightwire.coordinator.stores.base import ABSENT, Entry, StoreError
 from weightwire.coordinator.stores.watches import Watches
@@ -31,6 +31,15 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 _SELECT = "SELECT key, value, revision FROM entries WHERE expires > ? AND "
+_RENEW = "UPDATE entries SET expires = ? WHERE key = ? AND expires > ?"
+# These take the key, the revision that is expected, the time, and then what to write.
+_DELETE = "DELETE FROM entries WHERE key = ?1 AND (?2 IS NULL OR revision = ?2 AND expires > ?3)"
+_SET = "SET value = ?4, revision = ?5, expires = ?6"
+_UPDATE = f"UPDATE entries {_SET} WHERE key = ?1 AND revision = ?2 AND expires > ?3"
+_INSERT = (
+    "INSERT INTO entries VALUES (?1, ?4, ?5, ?6) "
+    f"ON CONFLICT (key) DO UPDATE {_SET} WHERE ?2 IS NULL OR expires <= ?3"
+)
 
 
 class SqliteStore:
@@ -51,36 +60,31 @@ class SqliteStore:
         return self
 
     def get(self, key: str) -> Entry | None:
-        with self._database() as db:
-            row = db.execute(_SELECT + "key = ?", (time.time(), key)).fetchone()
-        return None if row is None else Entry(*row)
+        rows = self._run(_SELECT + "key = ?", time.time(), key)[0]
+        return Entry(*rows[0]) if rows else None
 
     def list(self, prefix: str) -> Sequence[Entry]:
-        with self._database() as db:
-            bounds = (time.time(), prefix, prefix + "\U0010ffff")
-            rows = db.execute(_SELECT + "key >= ? AND key < ? ORDER BY key", bounds).fetchall()
-        return [Entry(*row) for row in rows]
+        bounds = (time.time(), prefix, prefix + "\U0010ffff")
+        rows = self._run(_SELECT + "key >= ? AND key < ? ORDER BY key", *bounds)[0]
+        return list(map(Entry._make, rows))
 
     def swap(self, key: str, revision: int | None, value: bytes | None, ttl: float = 0) -> bool:
-        with self._database() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            row = db.execute(_SELECT + "key = ?", (time.time(), key)).fetchone()
-            if revision not in (None, ABSENT if row is None else row[2]):
-                return False
-            if value is None:
-                db.execute("DELETE FROM entries WHERE key = ?", (key,))
-            else:
-                # Random, so that a key that was deleted and written again never repeats one.
-                entry = (key, value, random.SystemRandom().randrange(1, 2**63), time.time() + ttl)
-                db.execute("REPLACE INTO entries VALUES (?, ?, ?, ?)", entry)
-        self._wake(key)
-        return True
+        now = time.time()
+        if value is None:
+            if revision == ABSENT:
+                return self.get(key) is None
+            is_done = self._run(_DELETE, key, revision, now)[1]
+        else:
+            # Random, so that a key that was deleted and written again never repeats one.
+            entry = (key, revision, now, value, secrets.randbits(62) + 1, now + ttl)
+            is_done = self._run(_UPDATE if revision else _INSERT, *entry)[1]
+        if is_done:
+            self._wake(key)
+        return is_done or revision is None
 
     def renew(self, key: str, ttl: float) -> bool:
-        with self._database() as db:
-            now = time.time()
-            update = "UPDATE entries SET expires = ? WHERE key = ? AND expires > ?"
-            return db.execute(update, (now + ttl, key, now)).rowcount > 0
+        now = time.time()
+        return self._run(_RENEW, now + ttl, key, now)[1]
 
     def close(self) -> None:
         self._closed.set()
@@ -89,11 +93,12 @@ class SqliteStore:
             self._db.close()
         self._wake(None)
 
-    @contextmanager
-    def _database(self) -> Iterator[sqlite3.Connection]:
+    def _run(self, statement: str, *parameters: object) -> tuple[Sequence[Any], bool]:
+        """A transaction of its own. Returns its rows, and whether it changed any."""
         with self._lock:
             try:
-                yield self._db
+                cursor = self._db.execute(statement, parameters)
+                return cursor.fetchall(), cursor.rowcount > 0
             except sqlite3.Error as error:
                 raise StoreError(f"SQLite says: {error}") from error
 
@@ -102,12 +107,10 @@ class SqliteStore:
         failing = False
         while not self._closed.wait(_SWEEP_SECONDS):
             try:
-                with self._database() as db:
-                    now = (time.time(),)
-                    keys = db.execute("SELECT key FROM entries WHERE expires <= ?", now).fetchall()
-                    if keys:
-                        db.execute("DELETE FROM entries WHERE expires <= ?", now)
-                    (written_by_others,) = db.execute("PRAGMA data_version").fetchone()
+                now = time.time()
+                if keys := self._run("SELECT key FROM entries WHERE expires <= ?", now)[0]:
+                    self._run("DELETE FROM entries WHERE expires <= ?", now)
+                ((written_by_others,),) = self._run("PRAGMA data_version")[0]
             except StoreError as error:
                 if not failing:
                     log.error("The store is failing: %s", error)
