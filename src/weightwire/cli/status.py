@@ -1,10 +1,17 @@
 """The directory as `status` shows it: tables for people, and JSON for scripts."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from weightwire.cli.output import say, say_table
+from weightwire.coordinator.listings import (
+    load_of,
+    members_of,
+    rank_of,
+    show_place,
+    transfers_among,
+)
 from weightwire.protocol.coordinator_pb2 import Holder, Version
 from weightwire.protocol.names import show_ranks
 from weightwire.telemetry import format_bytes
@@ -28,9 +35,9 @@ def say_tables(versions: Sequence[Version], levels: Sequence[str]) -> None:
             holders.append([*start, size, holder.name + rank, *ways, load, place])
         if not version.holders:
             holders.append([*start, size, "none", "", "", "", ""])
-        for reader in _in_order(version):
+        for reader, names in _transfers(version):
             done = f"{format_bytes(reader.reading.verified_bytes)} of {format_bytes(reader.nbytes)}"
-            sources = ",".join(_source_names(reader, version)) or "-"
+            sources = ",".join(names) or "-"
             readers.append([*start, reader.name, done, sources, show_place(reader.place, levels)])
     say_table(holders)
     if len(readers) > 1:
@@ -51,20 +58,12 @@ def as_json(version: Version) -> dict[str, object]:
         "missing_ranks": list(version.missing_ranks),
         "metadata": json.loads(record.metadata_json or "{}"),
         "holders": [
-            _listing(holder)
-            | {
-                "load": holder.load if holder.HasField("load") else None,
-                "rank": holder.rank.number if holder.HasField("rank") else None,
-            }
+            _listing(holder) | {"load": load_of(holder), "rank": rank_of(holder)}
             for holder in version.holders
         ],
         "transfers": [
-            _listing(reader)
-            | {
-                "verified_bytes": reader.reading.verified_bytes,
-                "sources": _source_names(reader, version),
-            }
-            for reader in _in_order(version)
+            _listing(reader) | {"verified_bytes": reader.reading.verified_bytes, "sources": names}
+            for reader, names in _transfers(version)
         ],
     }
 
@@ -79,16 +78,7 @@ def _listing(holder: Holder) -> dict[str, object]:
     }
 
 
-def _in_order(version: Version) -> list[Holder]:
-    return sorted(version.readers, key=lambda reader: tuple(reader.reading.key))
-
-
-def _source_names(reader: Holder, version: Version) -> list[str]:
-    """A holder that is being drained or released still feeds its readers, but is not listed."""
-    names = {member.id: member.name for member in (*version.holders, *version.readers)}
-    return sorted(names.get(source, "(unlisted)") for source in reader.reading.sources)
-
-
-def show_place(place: Mapping[str, str], levels: Sequence[str]) -> str:
-    order = [*levels, *sorted(place.keys() - levels)]
-    return ",".join(f"{level}={place[level]}" for level in order if level in place)
+def _transfers(version: Version) -> Iterator[tuple[Holder, list[str]]]:
+    members = members_of(version)
+    for reader, sources in transfers_among(members):
+        yield reader, sorted("(unlisted)" if at is None else members[at].name for at, _ in sources)

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from google.protobuf.message import Message
 
-from weightwire.cli.status import show_place
+from weightwire.coordinator.listings import show_place
 from weightwire.modelexpress.protocol import services
 from weightwire.modelexpress.protocol.p2p_pb2 import SourceIdentity
 from weightwire.modelexpress.protocol.records_pb2 import (

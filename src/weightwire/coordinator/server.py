@@ -29,6 +29,7 @@ from weightwire.coordinator.stores.base import Store, StoreError
 from weightwire.coordinator.threads import DaemonPool
 from weightwire.coordinator.web.probes import Probes
 from weightwire.coordinator.web.site import open_site
+from weightwire.coordinator.web.state import State
 from weightwire.errors import InvalidInput
 from weightwire.protocol import tls
 from weightwire.protocol.directory_client import SERVICE
@@ -87,11 +88,12 @@ class Coordinator:
         self._door = door = opened.enter_context(closing(Door(settings)))
         self._store = store = opened.enter_context(closing(open_store(settings.store)))
         extension = None if extend is None else extend(store)
-        directory = Directory(store, settings.lease)
+        self._directory = directory = Directory(store, settings.lease)
         self._meter = Meter(directory, store)
         if sock is not None:
             probes = Probes(store, lambda: self._is_serving)
-            self._site = open_site(sock, settings, door, probes, self._meter)
+            state = State(directory, settings.topology_levels)
+            self._site = open_site(sock, settings, door, probes, self._meter, state)
             opened.callback(self._site.close)
             self.http_address = str(_to_dial(Address(*sock.getsockname()[:2])))
         permits = door.rules and Permits(directory, Signer(door.tokens, door.rules))

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable
 from http import HTTPStatus
+from importlib import resources
 
 from grpc import StatusCode
 
@@ -11,6 +12,7 @@ from weightwire.coordinator.access.door import Door
 from weightwire.coordinator.meter import Meter
 from weightwire.coordinator.stores.base import StoreError
 from weightwire.coordinator.web.probes import Probes
+from weightwire.coordinator.web.state import State
 from weightwire.protocol import auth, tls
 from weightwire.protocol.keyring import tokens_in
 from weightwire.protocol.routes import Status
@@ -27,6 +29,12 @@ from weightwire.transport.http import (
 )
 
 _METRICS = "/metrics"
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
 _STATUS_OF = {
     StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
     StatusCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
@@ -34,7 +42,12 @@ _STATUS_OF = {
 
 
 def open_site(
-    listener: socket.socket, settings: Settings, door: Door, probes: Probes, meter: Meter
+    listener: socket.socket,
+    settings: Settings,
+    door: Door,
+    probes: Probes,
+    meter: Meter,
+    state: State,
 ) -> HttpServer[Caller]:
     path = settings.metrics_token_file
     scrapers: Callable[[], tuple[str, ...]] = (
@@ -60,6 +73,8 @@ def open_site(
         "/healthz": OpenRoute(probes.health),
         "/readyz": OpenRoute(probes.readiness),
         _METRICS: _from_store(lambda _, caller: Response(meter.render(caller), METRICS_TYPE)),
+        "/state.json": _from_store(lambda _, caller: state.seen_by(caller)),
+        **_files(),
     }
     tls.server_context(settings)  # A missing certificate is an error now, not at the first visit.
     return HttpServer(
@@ -69,6 +84,19 @@ def open_site(
         tls=lambda: tls.server_context(settings, mutual=False),
         local_only=not (settings.token or settings.insecure),
     )
+
+
+def _files() -> dict[str, Route[Caller]]:
+    def route(body: bytes, kind: str) -> Route[Caller]:
+        headers = {"Content-Security-Policy": _POLICY}
+        response = Response(body, f"{kind}; charset=utf-8", headers=headers)
+        return Route(lambda *_: response)
+
+    return {
+        "/" + file.name.removesuffix("index.html"): route(file.read_bytes(), kind)
+        for file in resources.files("weightwire.coordinator.web").joinpath("page").iterdir()
+        if (kind := _TYPES.get(file.name.rpartition(".")[2]))
+    }
 
 
 def _from_store(answer: Callable[[Request, Caller], Response]) -> Route[Caller]:
