@@ -9,6 +9,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from tests.support.rules import ADMIN, RIGHTS, replace, write_rules
 from tests.support.waiting import eventually
+from tests.support.web import basic, get
 from weightwire.coordinator.server import Coordinator
 from weightwire.modelexpress.protocol import p2p_pb2, refit_pb2
 from weightwire.modelexpress.server import StockServer
@@ -18,6 +19,7 @@ from weightwire.settings import Settings
 
 MODEL = "policy/secret"
 OPEN = {"GetHealth"}
+OPEN_PATHS = {"/healthz", "/readyz"}
 OF_NO_MODEL = {"Survey", "SendRequest"}
 FOR_READERS = {
     *("Heartbeat", "Withdraw", "Find", "Join", "Leave", "Next", "List", "Follow", "Tally"),
@@ -54,6 +56,16 @@ class Port:
 
     def verdicts(self, token):
         return {name: self.verdict(name, token) for name in self.calls}
+
+    def pages(self, token, method="GET"):
+        """What each HTTP route answers to each way of showing the token."""
+        address = self.coordinator.http_address
+        ways = [{"Authorization": f"Bearer {token}"}, basic(token)] + [{}] * (not token)
+        return [
+            (path, get(address, path, method=method, headers=headers))
+            for path in self.coordinator._site.routes
+            for headers in ways
+        ]
 
     def _fill(self, message):
         for field in message.DESCRIPTOR.fields:
@@ -105,6 +117,9 @@ def those(verdicts, verdict):
 def test_a_token_that_is_missing_wrong_or_over_opens_only_health(port, token):
     verdicts = port.verdicts(token)
     assert those(verdicts, "unknown") == verdicts.keys() - OPEN
+    for path, reply in port.pages(token) + port.pages(token, "HEAD"):
+        assert (path, reply.status) == (path, 200 if path in OPEN_PATHS else 401)
+        assert MODEL.encode() not in reply.body
 
 
 def test_a_token_for_another_model_opens_nothing_of_this_one(port):
@@ -117,6 +132,23 @@ def test_a_list_of_everything_has_only_what_the_caller_may_read(port, name):
     request = GetMessageClass(port.calls[name].input_type)()
     assert MODEL in str(port.ask(name, request, "worker"))
     assert MODEL not in str(port.ask(name, request, "neighbour"))
+
+
+def test_http_routes_show_a_model_only_to_those_who_may_read_it(port):
+    def naming_it(token):
+        pages = port.pages(token)
+        assert {reply.status for _, reply in pages} == {200}
+        return {path for path, reply in pages if MODEL.encode() in reply.body}
+
+    # In turns, since answers are shared between callers.
+    for token in (ADMIN, "worker", "trainer"):
+        assert "/state.json" in naming_it(token)
+        assert naming_it("neighbour") == set()
+
+
+def test_no_http_route_takes_a_write(port):
+    for method in ("POST", "PUT", "DELETE", "OPTIONS"):
+        assert {reply.status for _, reply in port.pages(ADMIN, method)} == {405}
 
 
 def test_a_reader_opens_only_what_reads(port):

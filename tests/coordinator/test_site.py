@@ -1,17 +1,21 @@
-"""The coordinator's HTTP port: probes, metrics, and who may ask."""
+"""The coordinator's HTTP port: probes, metrics, TLS, and who may ask. See also test_routes.py."""
 
 import os
 import socket
 import threading
+from functools import partial
+from http.client import HTTPException
 
 import pytest
 
 import weightwire as ww
+from tests.support.certificates import Authority
 from tests.support.waiting import eventually, free_port
-from tests.support.web import basic, get
+from tests.support.web import get
 from weightwire.coordinator.web import probes
 
 HTTP = "127.0.0.1:0"
+FOREIGN = {"Host": "example.test"}
 
 
 def test_there_is_no_port_unless_asked():
@@ -19,30 +23,40 @@ def test_there_is_no_port_unless_asked():
         assert coordinator.http_address is None
 
 
-def test_every_route_but_the_probes_needs_a_token(tmp_path):
+def test_a_scrapers_token_opens_only_the_metrics(tmp_path):
     (scraper := tmp_path / "scraper").write_text("scraper\n")
     with ww.serve(http=HTTP, token="secret", metrics_token_file=scraper) as coordinator:
-        address, routes = coordinator.http_address, coordinator._site.routes
-        assert {path for path, route in routes.items() if route.is_open} == {"/healthz", "/readyz"}
-        for path, route in routes.items():
-            assert get(address, path, "secret").status == 200
-            assert get(address, path, headers=basic("secret")).status == 200
-            for token in (None, "", "wrong"):
-                assert get(address, path, token).status == (200 if route.is_open else 401)
-            opens = route.is_open or path == "/metrics"
-            assert get(address, path, "scraper").status == (200 if opens else 401)
+        address = coordinator.http_address
+        opened = {p for p in coordinator._site.routes if get(address, p, "scraper").status != 401}
+        assert opened == {"/healthz", "/readyz", "/metrics"}
         assert b"# TYPE weightwire_" in get(address, "/metrics", "scraper").body
 
 
-def test_without_a_token_other_sites_cannot_read_it():
-    foreign = {"Host": "example.test"}
-    with ww.serve(http=HTTP) as coordinator:
-        assert get(coordinator.http_address, "/metrics").status == 200
-        assert get(coordinator.http_address, "/metrics", headers=foreign).status == 403
+@pytest.mark.parametrize("insecure", [False, True])
+def test_without_a_token_other_sites_cannot_read_it(insecure):
+    with ww.serve(http=HTTP, insecure=insecure) as coordinator:
+        address = coordinator.http_address
+        for path, route in coordinator._site.routes.items():
+            own = get(address, path, headers={"Origin": "http://example.test"})
+            assert (own.status, own.headers["Access-Control-Allow-Origin"]) == (200, None)
+            assert get(address, path, headers=FOREIGN).status == (200 if route.is_open else 403)
+
+
+def test_with_a_token_it_has_any_name_and_without_one_no_other_address():
     with ww.serve(http=HTTP, token="secret") as coordinator:
-        assert get(coordinator.http_address, "/metrics", "secret", headers=foreign).status == 200
+        assert get(coordinator.http_address, "/", "secret", headers=FOREIGN).status == 200
     with pytest.raises(ww.InvalidInput, match=r"The page would listen on 0\.0\.0\.0 with no token"):
         ww.serve(http="0.0.0.0:0")
+
+
+def test_with_a_certificate_it_speaks_only_tls_and_asks_probes_for_none(tmp_path):
+    authority = Authority(tmp_path)
+    with ww.serve(http=HTTP, token="secret", **authority.settings(mutual=True)) as coordinator:
+        ask = partial(get, coordinator.http_address, context=authority.client_context())
+        assert [ask("/readyz").status, ask("/").status] == [200, 401]
+        assert b"<title>weightwire</title>" in ask("/", "secret").body
+        with pytest.raises((OSError, HTTPException)):
+            get(coordinator.http_address, "/", "secret")
 
 
 def test_readiness_follows_the_store_and_health_does_not(monkeypatch):

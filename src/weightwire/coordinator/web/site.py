@@ -7,6 +7,7 @@ from importlib import resources
 
 from grpc import StatusCode
 
+from weightwire.addresses import is_loopback
 from weightwire.coordinator.access.callers import ALMIGHTY, Caller
 from weightwire.coordinator.access.door import Door
 from weightwire.coordinator.meter import Meter
@@ -82,7 +83,7 @@ def open_site(
         routes,
         admit,
         tls=lambda: tls.server_context(settings, mutual=False),
-        local_only=not (settings.token or settings.insecure),
+        local_only=not settings.token and is_loopback(listener.getsockname()[0]),
     )
 
 
