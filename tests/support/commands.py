@@ -22,14 +22,27 @@ def run(*arguments, **env):
 
 
 @contextmanager
-def running(*arguments, stderr=None):
+def started(*arguments, stderr=None, **env):
+    """Yields the process, which is killed if it outlives the block."""
+    command = [*COMMAND, *map(str, arguments), "--json"]
     with subprocess.Popen(
-        [*COMMAND, *map(str, arguments), "--json"], stdout=subprocess.PIPE, stderr=stderr
+        command, stdout=subprocess.PIPE, stderr=stderr, env=os.environ | env
     ) as process:
         try:
-            yield json.loads(process.stdout.readline())
+            yield process
         finally:
-            process.send_signal(signal.SIGTERM)
+            process.kill()
+
+
+def when_ready(process):
+    return json.loads(process.stdout.readline())
+
+
+@contextmanager
+def running(*arguments, stderr=None):
+    with started(*arguments, stderr=stderr) as process:
+        yield when_ready(process)
+        process.send_signal(signal.SIGTERM)
         assert process.wait(20) == 0
 
 

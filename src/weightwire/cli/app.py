@@ -133,6 +133,14 @@ def seed(
     port: Annotated[
         str | None, typer.Option(help="The port that readers dial, or a range.")
     ] = None,
+    drain_timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long it serves its readers once stopped.",
+            show_default="20",
+        ),
+    ] = None,
     insecure: Insecure = False,
     json: Json = False,
 ) -> None:
@@ -141,7 +149,7 @@ def seed(
 
     where = {"server": server, "host": host, "port": port, "insecure": insecure or None}
     cache = {"cache_dir": cache_dir, "cache_bytes": cache_bytes}
-    run_seed(uris, revision, (include or None, exclude), json, **where, **cache)
+    run_seed(uris, revision, (include or None, exclude), drain_timeout, json, **where, **cache)
 
 
 @app.command()

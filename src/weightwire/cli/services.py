@@ -1,4 +1,7 @@
-"""`serve` and `seed`, which run until they are interrupted or terminated."""
+"""`serve` and `seed`, which run until they are interrupted or terminated.
+
+The first signal drains them, and they exit with 0. A second one cuts the drain short.
+"""
 
 import contextlib
 import dataclasses
@@ -10,10 +13,10 @@ from weightwire.addresses import Address
 from weightwire.aliases.server import check_promises, http_address, listen_address, store_url
 from weightwire.cli.admin import listed_versions
 from weightwire.cli.output import say, say_json, showing_progress
-from weightwire.coordinator.server import Coordinator
+from weightwire.coordinator.server import DRAIN_SECONDS, Coordinator
 from weightwire.errors import InvalidInput
 from weightwire.modelexpress.server import StockServer
-from weightwire.settings import Settings
+from weightwire.settings import Settings, parse_seconds
 from weightwire.storage.cache import Cache
 from weightwire.storage.names import Choice
 from weightwire.storage.origin import FilesOrigin
@@ -44,27 +47,40 @@ def run_seed(
     uris: list[str],
     revision: str | None,
     patterns: tuple[object, object],
+    drain_timeout: float | None,
     as_json: bool,
     **arguments: Any,
 ) -> None:
     settings, choice = Settings.gather(arguments), Choice.checked(*patterns)
     if revision is not None and len(uris) > 1:
         raise InvalidInput("--revision is for one model: write each as ORG/NAME@REVISION")
+    try:
+        patience = DRAIN_SECONDS if drain_timeout is None else drain_timeout
+        patience = parse_seconds(patience, allow_zero=True)
+    except ValueError as error:
+        raise InvalidInput(f"--drain-timeout is invalid: {error}") from None
     node = Node(settings)
     try:
-        # All of them first, so that a mistake in the last does not wait for the others' download.
-        origins = [pin_files(node, uri, revision, settings.timeout) for uri in uris]
-        if not settings.peers:  # A fetch would go on alone, but nobody could find us.
-            listed_versions(settings, origins[0].model)
-        distinct = {(origin.model, origin.version): origin for origin in origins}
-        cache = Cache(settings)
-        with contextlib.ExitStack() as kept:  # Or the first might evict the last.
-            for name in filter(lambda name: cache.has(*name), distinct):
-                kept.callback(cache.enter(*name).close)
-            news = [_seed(node, origin, choice) for origin in distinct.values()]
-        _run_until_stopped(as_json, news)
+        with contextlib.suppress(KeyboardInterrupt):  # It may be stopped long before it is ready.
+            _run_until_stopped(as_json, _seed_all(node, uris, revision, choice))
     finally:
-        node.close(settings.timeout)
+        node.close(patience)
+
+
+def _seed_all(
+    node: Node, uris: list[str], revision: str | None, choice: Choice
+) -> list[tuple[object, str]]:
+    settings = node.settings
+    # All of them first, so that a mistake in the last does not wait for the others' download.
+    origins = [pin_files(node, uri, revision, settings.timeout) for uri in uris]
+    if not settings.peers:  # A fetch would go on alone, but nobody could find us.
+        listed_versions(settings, origins[0].model)
+    distinct = {(origin.model, origin.version): origin for origin in origins}
+    cache = Cache(settings)
+    with contextlib.ExitStack() as kept:  # Or the first might evict the last.
+        for name in filter(lambda name: cache.has(*name), distinct):
+            kept.callback(cache.enter(*name).close)
+        return [_seed(node, origin, choice) for origin in distinct.values()]
 
 
 def _seed(node: Node, origin: FilesOrigin, choice: Choice) -> tuple[object, str]:

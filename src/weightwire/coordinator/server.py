@@ -118,9 +118,11 @@ class Coordinator:
 
     def _drain(self) -> None:
         self._server.stop(grace=DRAIN_SECONDS + _FLUSH_SECONDS)  # No more calls begin.
-        self._calls.drain(DRAIN_SECONDS)
-        # gRPC would wait out the first grace for a client that is frozen, or watches our health.
-        self._server.stop(grace=_FLUSH_SECONDS).wait()
+        try:
+            self._calls.drain(DRAIN_SECONDS)
+        finally:
+            # gRPC would wait out the first grace for a frozen client, or a watch of our health.
+            self._server.stop(grace=_FLUSH_SECONDS).wait()
 
     def _mount(self, mounts: Sequence[Mount]) -> None:
         self._health = health.HealthServicer()
