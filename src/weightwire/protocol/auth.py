@@ -6,6 +6,7 @@ and a reader's cannot be played back as a holder's.
 
 import base64
 import hmac
+from collections.abc import Iterable
 
 COORDINATOR_HEADER = "weightwire-proof"
 
@@ -52,6 +53,12 @@ def token_in(authorization: str) -> str:
         except ValueError:
             return ""
     return rest.strip() if scheme.lower() == "bearer" else ""
+
+
+def bears_one_of(authorization: str, tokens: Iterable[str]) -> bool:
+    """Compares proofs, which have one length whatever the tokens'."""
+    given = coordinator_proof(token_in(authorization)).encode()
+    return any(matches(given, coordinator_proof(token).encode()) for token in tokens)
 
 
 def matches(given: bytes, expected: bytes) -> bool:

@@ -58,6 +58,7 @@ class _History:
     attempts: int = 0
     retry_at: float = 0.0
     answered: bool = False
+    lacks_rdma: bool = False
 
     @property
     def who(self) -> str:
@@ -99,6 +100,24 @@ class Dialer:
             for transport, error in history.errors.items()
         ] + [f"{history.who}: {detour}" for history in histories for detour in history.detours]
 
+    @property
+    def has_failures(self) -> bool:
+        """Whether any holder was given up, in all its ways."""
+        return any(history.errors and not history.answered for history in self._histories.values())
+
+    @property
+    def has_detours(self) -> bool:
+        return any(history.detours for history in self._histories.values())
+
+    @property
+    def fell_to_tcp(self) -> bool:
+        """Whether any holder answered only after a better way had failed or been ruled out."""
+        return any(
+            history.lacks_rdma or history.errors.keys() - {"tcp"}
+            for history in self._histories.values()
+            if history.answered
+        )
+
     def dial(self, holder: Holder, content: str, seconds: float) -> None:
         """Start the holder's next way, unless it is open, being dialled or backing off."""
         if (history := self._histories.get(holder.id)) is None:
@@ -115,6 +134,7 @@ class Dialer:
             is_automatic = self._only is None and settings.transport == "auto"
             if is_automatic and transports == ["tcp"] and (cause := why_no_rdma(settings)):
                 history.detours[f"RDMA is not used, as {cause}"] = None
+                history.lacks_rdma = True
         history.holder, now = holder, time.monotonic()
         while holder.id not in self.open and holder.id not in self._attempts:
             ways = history.untried or (history.retriable if now >= history.retry_at else [])

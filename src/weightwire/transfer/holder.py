@@ -18,7 +18,7 @@ class HolderServer(Listener):
     """Listens from the moment that it exists, so that its `address` is never a guess."""
 
     def __init__(self, shop: Shop) -> None:
-        host, tcp = _bind(shop.settings)
+        host, tcp = bind(shop.settings)
         self.ip, port = tcp.getsockname()[:2]
         self.address = str(Address(host, port))
         self.local_socket = ""
@@ -29,9 +29,11 @@ class HolderServer(Listener):
         super().__init__(sockets, partial(serve_channel, shop=shop), shop.settings.stall_timeout)
 
 
-def _bind(settings: Settings) -> tuple[str, socket.socket]:
-    """The host to advertise, and a socket that listens there."""
-    host = settings.host
+def bind(
+    settings: Settings, setting: str = "port", who: str = "This holder"
+) -> tuple[str, socket.socket]:
+    """The host to advertise, and a socket that listens there, on a port of that setting."""
+    host, allowed = settings.host, getattr(settings, setting)
     try:
         ip = addresses.resolve(host)[0] if host else ""
     except OSError as error:
@@ -45,18 +47,18 @@ def _bind(settings: Settings) -> tuple[str, socket.socket]:
     elif addresses.is_loopback(ip):
         host = ip  # A name would mean another machine to whoever looks it up elsewhere.
     if not addresses.is_loopback(ip):
-        settings.require_protection("This holder", ip)
+        settings.require_protection(who, ip)
 
     cause = ""
-    for port in settings.port:
+    for port in allowed:
         try:
             return host, addresses.listen_on(ip, port)
         except OSError as error:
             cause = addresses.explain(error)
-    ports = "-".join(map(str, sorted({settings.port[0], settings.port[-1]})))
+    ports = "-".join(map(str, sorted({allowed[0], allowed[-1]})))
     raise InvalidInput(
-        f"Cannot listen on {ip}, port {ports} ({cause}): change the `port` setting, or set `host` "
-        "to an address of this machine"
+        f"Cannot listen on {ip}, port {ports} ({cause}): change the `{setting}` setting, or set "
+        "`host` to an address of this machine"
     )
 
 

@@ -118,7 +118,7 @@ class Node:
                     self.serving_pool,
                     self._gpu_pools,
                     self._withdraw,
-                    self._load,
+                    self.load,
                 )
                 server = HolderServer(shop)
                 ports = self.nixl.ports_in_use
@@ -256,6 +256,12 @@ class Node:
                 transport.start_afresh(serving=serving)
         self._gpu_pools.clear()
 
+    def offers(self) -> list[Offer]:
+        return list(self._offers.values())
+
+    def load(self) -> float | None:
+        return serving[1].load if (serving := self._serving) is not None else None
+
     def is_news(self, warning: str) -> bool:
         """Every pull's report says what slowed it, but the log need not say so at every step."""
         with self._lock:
@@ -308,9 +314,6 @@ class Node:
     def _withdraw(self, offers: Sequence[Offer]) -> None:
         if (serving := self._serving) is not None:
             serving[1].withdraw(offers, self.settings.stall_timeout)
-
-    def _load(self) -> float | None:
-        return serving[1].load if (serving := self._serving) is not None else None
 
     def _transports_for(self, memory: Memory | None, to_relay: bool) -> tuple[str, ...]:
         setting, offered = self.settings.transport, []
