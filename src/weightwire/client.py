@@ -14,6 +14,8 @@ from weightwire.protocol.names import check_text, checked_name, encode_metadata
 from weightwire.settings import Settings, timeout_argument
 from weightwire.storage.names import Choice
 from weightwire.storage.origin import Origin
+from weightwire.telemetry.logs import obey_log_format
+from weightwire.transfer import metrics_port
 from weightwire.transfer.describe import describe
 from weightwire.transfer.fetch import fetch, pin_files
 from weightwire.transfer.holding import Holding
@@ -32,24 +34,37 @@ if TYPE_CHECKING:
 
 def connect(server: str | None = None, **settings: Any) -> "Client":
     """A client of the coordinator at `server`, which is first dialled by the first verb."""
-    return Client(Settings.gather({"server": server, **settings}))
+    gathered = _gather({"server": server, **settings})
+    return Client(gathered, needs_metrics=settings.get("metrics_port") is not None)
 
 
 def serve(listen: str = "127.0.0.1:0", **settings: Any) -> Coordinator:
     """Run a coordinator in this process."""
-    return Coordinator(listen, Settings.gather(settings))
+    return Coordinator(listen, _gather(settings))
+
+
+def _gather(arguments: Mapping[str, object]) -> Settings:
+    if (log_format := arguments.get("log_format")) is not None:  # First, as gathering may warn.
+        obey_log_format(log_format)
+    return Settings.gather(arguments)
 
 
 class Client:
     """Safe to share between threads. It stays open until `close`, or until the process exits."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, needs_metrics: bool = False) -> None:
         self._settings = settings
         self._own_node = Node(settings)
+        self._metrics = metrics_port.Member(self._own_node)
         self._pid = os.getpid()
         atexit.register(self._withdraw_at_exit)
         # A child that `multiprocessing` forked runs these, and no `atexit` handlers.
         self._finalizer = Finalize(None, self._withdraw_at_exit, exitpriority=0)
+        try:
+            self._metrics.try_port(insist=needs_metrics)
+        except InvalidInput:
+            self.close()
+            raise
 
     def publish(
         self,
@@ -174,7 +189,10 @@ class Client:
         if os.getpid() == self._pid:
             atexit.unregister(self._withdraw_at_exit)
             self._finalizer.cancel()
-            self._own_node.close(self._settings.timeout)
+            try:
+                self._own_node.close(self._settings.timeout)
+            finally:
+                self._metrics.leave()
 
     def __enter__(self) -> Self:
         return self
@@ -187,6 +205,7 @@ class Client:
         if os.getpid() != self._pid:
             raise InvalidInput("This client came through a fork: call connect() in this process")
         self._own_node.require_open()
+        self._metrics.try_port()
         return self._own_node
 
     def _seconds(self, timeout: float | None) -> float:

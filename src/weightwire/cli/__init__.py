@@ -5,10 +5,12 @@ import logging
 import os
 import signal
 import sys
+import threading
 
 from weightwire.aliases import value_of
 from weightwire.errors import WeightwireError
 from weightwire.telemetry import printable
+from weightwire.telemetry.logs import escape_records, is_json, json_handler, tell
 
 
 def main() -> None:
@@ -21,16 +23,36 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except (WeightwireError, OSError) as error:
-        sys.exit(f"error: {printable(str(error))}.")
+        if not is_json():
+            sys.exit(f"error: {printable(str(error))}.")
+        tell(logging.ERROR, f"{error}.", outcome=type(error).__name__)
+        sys.exit(1)
 
 
 def _prepare_output() -> None:
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115  It may have been closed.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.getLogger("weightwire").addHandler(logging.StreamHandler())
+    if is_json():
+        logging.getLogger().addHandler(json_handler)
+    else:
+        logging.getLogger("weightwire").addHandler(logging.StreamHandler())
+    _log_the_rest()
     if (level := value_of("MODEL_EXPRESS_LOG_LEVEL")) is not None:
         logging.getLogger("weightwire").setLevel(level)
         return
     for module in ("presence", "door"):  # They tell of a seed's retirement, and of its draining.
         logging.getLogger(f"weightwire.transfer.{module}").setLevel(logging.INFO)
+
+
+def _log_the_rest() -> None:
+    """A command owns its process, so libraries' lines and crashes get the same treatment."""
+    escape_records(of_libraries=True)
+    logging.captureWarnings(is_json())
+
+    def crash(error: BaseException | None) -> None:
+        if not isinstance(error, SystemExit):
+            tell(logging.CRITICAL, "An error was not handled.", error)
+
+    sys.excepthook = lambda kind, error, traceback: crash(error)
+    threading.excepthook = lambda failure: crash(failure.exc_value)

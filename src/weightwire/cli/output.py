@@ -1,6 +1,7 @@
 """What commands print: results on standard output, and progress on standard error."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from weightwire.telemetry import format_bytes, printable, progress_listener
+from weightwire.telemetry.logs import is_json, tell
 
 
 def say(text: str) -> None:
@@ -17,7 +19,10 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    if is_json():
+        tell(logging.INFO, text)
+    else:
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def say_json(value: object) -> None:
@@ -58,7 +63,7 @@ def showing_progress(label: str) -> Iterator[None]:
         if quarters < (quarters := max(quarters, 4 * done // total)):
             note(f"{label}: {format_bytes(done)} of {format_bytes(total)}")
 
-    previous = progress_listener.set(draw if sys.stderr.isatty() else write)
+    previous = progress_listener.set(draw if sys.stderr.isatty() and not is_json() else write)
     try:
         yield
     finally:

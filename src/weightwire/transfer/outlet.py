@@ -15,6 +15,7 @@ import numpy as np
 
 from weightwire.errors import WeightwireError
 from weightwire.layout.slices import Selection
+from weightwire.memory import syscalls
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import NoFreeBuffer
 from weightwire.memory.digests import XXH3, digest_runs
@@ -24,6 +25,7 @@ from weightwire.protocol.peer_pb2 import Data, Open, Opened, Progress, Refusal, 
 from weightwire.storage.cells import MAX_CELL_BYTES, Cells, Head
 from weightwire.storage.effort import Effort
 from weightwire.storage.stored import Stored
+from weightwire.telemetry import metrics
 from weightwire.transfer.relay import Relay
 from weightwire.transfer.session import Refuse, Shop
 from weightwire.transport.base import Transport
@@ -184,5 +186,6 @@ class _Errand:
             waited = time.monotonic() - began
             data = Data(digests=digests.tobytes(), lent=lent, waited_seconds=waited)
             self._transport.send(self._channel, data, window)
+            metrics.served_bytes.add(self._transport.name, amount=syscalls.total(window.runs))
             if lent:
                 self._channel.receive(Request, greeting.MAX_OPEN_BYTES)

@@ -22,7 +22,7 @@ from weightwire.memory.window import Window
 from weightwire.protocol import peer_pb2, selections
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, Open, Opened, Progress, Reply, Request
-from weightwire.telemetry import printable
+from weightwire.telemetry import metrics, printable
 from weightwire.transfer.connections import Connection
 from weightwire.transfer.handshake import Refused, ask, hear_greeting, shake_hands
 from weightwire.transfer.node import Node
@@ -116,6 +116,7 @@ class PeerSource:
                 pass
             wrong = np.flatnonzero(landing.finish() != expected)
             if len(wrong):
+                metrics.digest_failures.add(self.transport)
                 self._transport.start_afresh(serving=False)  # As the holder is about to.
                 self._ask(channel, Request(verify=wanted), "intact")  # It withdraws if at fault.
                 raise LinkError(
@@ -275,6 +276,7 @@ class PeerSource:
             except InvalidInput as error:
                 raise LinkError(f"its manifest is refused ({error})", lasting=True) from None
             if manifest.digest != digest:
+                metrics.digest_failures.add(self.transport)
                 raise LinkError("its manifest failed its check", lasting=True)
             self._node.remember_manifest(manifest)
         return manifest

@@ -10,6 +10,7 @@ from weightwire.errors import TransferFailed, WeightwireError, first_few
 from weightwire.layout.manifest import Manifest
 from weightwire.protocol.coordinator_pb2 import Name, Version
 from weightwire.telemetry import Operation, Stage, format_bytes, printable
+from weightwire.telemetry.vocabulary import Verb
 
 _Kinds = tuple[type[WeightwireError], ...]
 
@@ -69,7 +70,7 @@ class VersionInfo:
         )
 
 
-def operation(verb: str, first: Stage, name: Name) -> Operation:
+def operation(verb: Verb, first: Stage, name: Name) -> Operation:
     variant = {"variant": name.variant} if name.variant else {}
     return Operation(verb, first, model=name.model, version=name.version, **variant)
 

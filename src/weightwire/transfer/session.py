@@ -16,7 +16,7 @@ import numpy as np
 
 from weightwire.layout.columns import Ints, ints
 from weightwire.layout.slices import Selection, Slices, count_of
-from weightwire.memory import gil
+from weightwire.memory import gil, syscalls
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
 from weightwire.memory.cutting import cut, digest_again
 from weightwire.memory.device_buffers import CannotShare, DevicePools
@@ -28,6 +28,7 @@ from weightwire.protocol.keyring import Keyring
 from weightwire.protocol.names import show
 from weightwire.protocol.peer_pb2 import Data, Patches, Refusal, Reply, Request
 from weightwire.settings import Settings
+from weightwire.telemetry import metrics
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.relay import Relay
 from weightwire.transport.base import Transport
@@ -157,6 +158,7 @@ class Session:
                     raise Refuse(Refusal.UNSUPPORTED, f"on its side {error}") from None
                 self._require_allocated(selection)  # The kernel refuses to send freed memory.
                 raise
+            metrics.served_bytes.add(self.transport.name, amount=syscalls.total(window.runs))
             if lent:
                 self.channel.receive(Request, greeting.MAX_OPEN_BYTES)
 
@@ -178,6 +180,7 @@ class Session:
         body = np.frombuffer(b"".join(filter(None, patches)), dtype=np.uint8)
         runs = ints([(body.ctypes.data, len(body))])[: bool(len(body))]
         self.transport.send_with(self.channel, Reply(patches=head), runs)
+        metrics.served_bytes.add(self.transport.name, amount=len(body))
 
     def _open(self, stack: ExitStack, selection: Selection, on_gpu: bool) -> tuple[Window, str]:
         memory, transport, shop, why_not = self.offer.memory, self.transport, self.shop, ""
@@ -255,7 +258,9 @@ class Session:
             raise self._withdraw(f"{manifest.names[manifest.blocks.row[changed[0]]]!r} was changed")
 
     def _withdraw(self, what: str) -> Refuse:
-        self.offer.spoiled = f"{what} while it was held"
+        earlier, self.offer.spoiled = self.offer.spoiled, f"{what} while it was held"
+        if self.offer.admitting and not earlier:  # Several lanes may find it at once.
+            metrics.spoiled_holdings.add()
         if self.offer.admitting:
             log.error(
                 "Withdrawing %s: %s while it was held. Call release() before changing tensors.",

@@ -8,7 +8,6 @@ against `timeout` only while it lacks sources, or they send nothing. Only arrivi
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
@@ -23,8 +22,11 @@ from weightwire.memory.digests import SUM64
 from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record, Version
 from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show, storage_content
+from weightwire.storage.archive.records import Damaged
 from weightwire.storage.origin import Origin
-from weightwire.telemetry import Stage, Stopwatch
+from weightwire.telemetry import Stage, Stopwatch, metrics
+from weightwire.telemetry.vocabulary import Fallback
+from weightwire.transfer.accounts import Received
 from weightwire.transfer.archived import Search
 from weightwire.transfer.connections import make_room_for
 from weightwire.transfer.crew import Crew
@@ -44,7 +46,7 @@ from weightwire.transfer.relay import Relay
 from weightwire.transfer.results import Report, SourceReport
 from weightwire.transfer.roster import Roster
 from weightwire.transfer.source import Share, Source, Stuck
-from weightwire.transfer.stored import LastResort, Pinned, is_in_storage
+from weightwire.transfer.stored import LastResort, Pinned, StorageFailed, is_in_storage
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)
@@ -68,7 +70,7 @@ class Sources:
         timeout: float,
         clock: Stopwatch,
     ) -> None:
-        self.received: Counter[tuple[str, str, str]] = Counter()  # By (address, transport, name).
+        self.received = Received()
         self.began_writing = False
         self.reads_from_relay = False
         self.relay = Relay(name.model)
@@ -110,6 +112,8 @@ class Sources:
         self.close()
         self.roster.leave(announced=False)
         self._outlet.leave() if self._outlet else self._pinned.rest()
+        for reason in self._fallback_reasons():
+            metrics.fallbacks.add(reason)
 
     @property
     def record(self) -> Record:
@@ -247,6 +251,8 @@ class Sources:
 
     def drop(self, source: Source, error: LinkError | None) -> None:
         """Close a source that nothing reads from any more. An error is held against it."""
+        if isinstance(error, StorageFailed) and error.kind is Damaged:
+            metrics.digest_failures.add(source.transport)
         if source in self._crew.open_sources():
             return self._crew.drop(source, error)
         self._starving |= error is not None and self.began_writing  # Answering is no progress.
@@ -278,6 +284,21 @@ class Sources:
         moved, seconds = self.received.total(), sum(stages.values())
         fallbacks, checked = tuple(self.fallbacks), not self.record.unchecked
         return Report(nbytes, moved, seconds, stages, sources, fallbacks, checked)
+
+    def _fallback_reasons(self) -> list[Fallback]:
+        """The kinds of thing that `fallbacks` tells of."""
+        dialer, used, notes = self._dialer, self.received.transports, self.roster.notes
+        unasked = [n for n in notes if n.startswith(("no peer was asked", "no relay was asked"))]
+        failures = self._pinned.notes + self._crew.fallbacks + self._storage.failures
+        failures += self.outsiders.failures
+        found: dict[Fallback, object] = {
+            "to_tcp": dialer.fell_to_tcp and "tcp" in used,
+            "to_storage": (dialer.has_failures or unasked) and "storage" in used,
+            "source_failed": dialer.has_failures or failures or notes != unasked,
+            "no_coordinator": unasked,
+            "slow_path": dialer.has_detours or self._storage.detours,
+        }
+        return [reason for reason, applies in found.items() if applies]
 
     def _await_catalog(self, may_help: _MayHelp, *, headers_only: bool) -> Manifest:
         def first(found: list[Source]) -> Manifest | None:

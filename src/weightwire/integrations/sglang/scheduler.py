@@ -20,6 +20,7 @@ from weightwire.integrations.engine.rank import Rank
 from weightwire.integrations.hooks import wrap
 from weightwire.integrations.sglang import FORMAT
 from weightwire.integrations.sglang.engine import SglangEngine
+from weightwire.telemetry.logs import is_json
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ _Call = Callable[..., Any]
 
 
 def load_target(loader: Any, model_config: Any, device_config: Any) -> nn.Module:
-    if not logging.getLogger().isEnabledFor(logging.DEBUG):
+    if not (logging.getLogger().isEnabledFor(logging.DEBUG) or is_json()):
         logging.getLogger("weightwire.operations").setLevel(logging.WARNING)
     stock = type(get_model_loader(loader.load_config, model_config))
     is_modelopt = stock.__name__ == "ModelOptModelLoader" and model_config._is_already_quantized()

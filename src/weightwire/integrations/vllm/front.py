@@ -12,6 +12,7 @@ from weightwire.integrations.engine.options import Options
 from weightwire.integrations.hooks import after_import, wrap
 from weightwire.integrations.vllm import FORMAT, VLLM
 from weightwire.integrations.vllm.core import request_for, require_untorn
+from weightwire.telemetry.logs import is_json
 
 _CLIENT = "vllm.v1.engine.core_client"
 _ASYNC_LLM = "vllm.v1.engine.async_llm"
@@ -46,7 +47,7 @@ def prepare_front(arguments: Any) -> None:
 def log_through_vllm() -> None:
     ours, theirs = logging.getLogger("weightwire"), logging.getLogger("vllm")
     ours.parent = theirs
-    if not theirs.isEnabledFor(logging.DEBUG):
+    if not (theirs.isEnabledFor(logging.DEBUG) or is_json()):
         logging.getLogger("weightwire.operations").setLevel(logging.WARNING)
     ours.setLevel(ours.level)  # It clears the levels that loggers have cached.
 

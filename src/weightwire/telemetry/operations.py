@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
+
+from weightwire import errors
+from weightwire.telemetry import metrics
+from weightwire.telemetry.vocabulary import Outcome, Stage, Verb
 
 log = logging.getLogger("weightwire.operations")
 
-Stage = Literal[
-    "staging", "digests", "publication", "discovery", "handshake", "planning", "wire", "apply"
-]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 ProgressListener = Callable[[int, int], None]
 
@@ -21,6 +22,14 @@ progress_listener: ContextVar[ProgressListener | None] = ContextVar("progress", 
 """Called with the bytes done and the bytes wanted, from the threads of a pull that starts here."""
 
 _MAX_STAGE_SPANS = 64
+_OUTCOMES: tuple[tuple[type[Exception], Outcome], ...] = (
+    (errors.NotFound, "not_found"),
+    (errors.Unavailable, "unavailable"),
+    (errors.Unauthorized, "unauthorized"),
+    (errors.InvalidInput, "invalid"),
+    (errors.LayoutMismatch, "invalid"),
+    (errors.Conflict, "invalid"),
+)
 
 
 class Stopwatch:
@@ -55,10 +64,11 @@ class Stopwatch:
 
 
 class Operation(Stopwatch):
-    """One verb. However it ends, it leaves one log line, and a span where spans are collected."""
+    """One verb. However it ends, it is counted and logged, and traced where spans are collected."""
 
-    def __init__(self, verb: str, first: Stage, **facts: str | int) -> None:
+    def __init__(self, verb: Verb, first: Stage, **facts: str | int) -> None:
         super().__init__(first)
+        self._verb = verb
         self.facts: dict[str, Any] = {"operation": verb, **facts}
         self._final: dict[str, float] | None = None
 
@@ -73,6 +83,7 @@ class Operation(Stopwatch):
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         stages = self.stop()
+        self._count(stages, _outcome_of(error))
         facts = {**self.facts, "outcome": "ok" if kind is None else kind.__name__}
         if error is not None:
             facts["error"] = str(error)
@@ -84,6 +95,13 @@ class Operation(Stopwatch):
         # Whoever collects spans has imported it, so nobody else pays for the import.
         if (trace := sys.modules.get("opentelemetry.trace")) is not None:
             self._trace(trace, facts)
+
+    def _count(self, stages: dict[str, float], outcome: Outcome) -> None:
+        metrics.operations.add(self._verb, outcome)
+        for stage, seconds in stages.items():
+            metrics.stage_seconds.add(self._verb, stage, amount=seconds)
+        if outcome == "ok":
+            metrics.operation_seconds.observe(self._verb, sum(stages.values()))
 
     def _trace(self, trace: Any, facts: dict[str, Any]) -> None:
         epoch = time.time_ns() - time.perf_counter_ns()
@@ -106,15 +124,9 @@ class Operation(Stopwatch):
         span.end(at(self._since))
 
 
-def format_bytes(count: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return (
-                f"{count / size:.2f} {unit}" if count < 10 * size else f"{count / size:.0f} {unit}"
-            )
-    return f"{count:.0f} B"
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that a user's text cannot forge a line or drive a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def _outcome_of(error: BaseException | None) -> Outcome:
+    if error is None:
+        return "ok"
+    if not isinstance(error, Exception):  # Ctrl-C, or a stream that its caller left.
+        return "cancelled"
+    return next((outcome for kind, outcome in _OUTCOMES if isinstance(error, kind)), "failed")
