@@ -12,6 +12,7 @@ from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import ABSENT, StoreError
 
 CENTURY = 100 * 365 * 86400.0
+LARGE = random.Random(7).randbytes(1_200_000)  # Too large for one object, even compressed.
 ODD_KEYS = ["", " ", "A", "a", "a\n'\"\\", "a%", "a*", "a.b", "a/../b", "a_", "x" * 9000, "é/模🦙"]
 
 
@@ -63,13 +64,15 @@ class OneHandle(Opening):
         assert store.swap("k", ABSENT, b"1", CENTURY)
         assert not store.swap("k", first.revision, b"1", 60)
 
-    def test_writing_the_same_value_defeats_a_rival(self, store):
-        store.swap("k", ABSENT, b"same", 60)
+    @pytest.mark.parametrize("same", [b"same", LARGE], ids=["small", "large"])
+    def test_writing_the_same_value_defeats_a_rival(self, store, same):
+        store.swap("k", ABSENT, same, 60)
         first = store.get("k")
-        assert store.swap("k", first.revision, b"same", 60)
+        assert store.swap("k", first.revision, same, 60)
         assert store.get("k").revision != first.revision
         assert not store.swap("k", first.revision, b"rival", 60)
         assert not store.swap("k", first.revision, None)
+        assert store.get("k").value == same
 
     def test_racing_swaps_lose_no_update(self, store):
         with ThreadPoolExecutor(8) as pool:
@@ -86,7 +89,7 @@ class OneHandle(Opening):
 
     def test_values_may_be_empty_or_large(self, store):
         noise = random.Random(0).randbytes
-        for value in (b"", bytes(range(256)), noise(40_000), bytes(20 << 20), noise(2 << 20), b"1"):
+        for value in (b"", bytes(range(256)), noise(40_000), bytes(20 << 20), noise(6 << 20), b"1"):
             assert store.swap("k", None, value, 60)
             assert store.get("k").value == value
             assert values(store) == {"k": value}

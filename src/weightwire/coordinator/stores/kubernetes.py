@@ -9,10 +9,12 @@ The store needs exactly this, in a Role of its namespace, and nothing else:
 
 import base64
 import json
+import logging
 import re
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -32,13 +34,16 @@ from weightwire.coordinator.stores.mirrored.backend import (
 from weightwire.errors import InvalidInput
 from weightwire.telemetry import printable
 
+log = logging.getLogger(__name__)
+
 GROUP, VERSION, PLURAL = "weightwire.dev", "v1", "entries"
 
 _ROLE = f"{GROUP}/role"
 _MIRRORED = f"{_ROLE}!={PART}"
 _ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _PAGE = 500
-_MISSING, _CONFLICT, _EXPIRED = 404, 409, 410
+_MISSING, _CONFLICT, _EXPIRED, _BUSY = 404, 409, 410, 429
+_PAUSES_WHEN_BUSY = (0.1, 0.3, 0.6, 1.0, 2.0)
 _RAW = {"_preload_content": False, "_request_timeout": (REQUEST_SECONDS, REQUEST_SECONDS)}
 
 
@@ -61,10 +66,12 @@ class KubernetesBackend:
         self._namespace, self._scope = namespace, (GROUP, VERSION, namespace, PLURAL)
         self._place = f"Kubernetes at {re.sub('//.*@', '//', whole.configuration.host)}"
         self._position: int | None = None
+        self._has_rights = False
 
     def follow(self) -> Generator[Listing | Change | None, None, None]:
         if self._position is None:
             pages = list(self._pages(self._api, _MIRRORED))
+            self._check_rights()
             with self._explained():
                 objects = [self._change(item) for page in pages for item in page["items"]]
                 self._position = int(pages[0]["metadata"]["resourceVersion"])
@@ -74,9 +81,10 @@ class KubernetesBackend:
             try:
                 yield from self._watch()
             except self._api_error as error:
+                if error.status:
+                    self._position = None
                 if error.status != _EXPIRED:
                     raise
-                self._position = None
             except self._http.ReadTimeoutError:
                 if self._position == start:  # So it is after etcd is restored from a backup.
                     self._position = None
@@ -116,14 +124,21 @@ class KubernetesBackend:
         for client in self._clients:
             client.rest_client.pool_manager.clear()
 
+    def _check_rights(self) -> None:
+        """The verbs that opening does not need, on an object that never exists."""
+        if not self._has_rights:
+            self.read_part(nothing := f"{PART}-none")
+            self.write(nothing, b"", 1)
+            self.write(nothing, None, 1)
+            self._has_rights = True
+
     def _watch(self) -> Iterator[Change | None]:
         """This coordinator's own pulses keep it from being silent."""
-        response = self._api.list_namespaced_custom_object(
-            *self._scope,
+        response = self._request(
+            self._api.list_namespaced_custom_object,
             watch=True,
             label_selector=_MIRRORED,
             resource_version=str(self._position),
-            **_RAW,
         )
         try:
             yield None
@@ -132,6 +147,8 @@ class KubernetesBackend:
                 *lines, rest = (rest + chunk).split(b"\n")
                 for event in map(json.loads, lines):
                     if event["type"] == "ERROR":
+                        code, why = (event["object"].get(part) for part in ("code", "message"))
+                        log.info("The store's watch has ended with status %r (%r)", code, why)
                         self._position = None
                         return
                     change = self._change(event["object"], is_gone=event["type"] == "DELETED")
@@ -143,9 +160,9 @@ class KubernetesBackend:
     def _pages(self, api: Any, selector: str) -> Iterator[Any]:
         after: dict[str, str] = {}
         while True:
-            options = {"label_selector": selector, "limit": _PAGE, **after, **_RAW}
+            options = {"label_selector": selector, "limit": _PAGE, **after}
             with self._explained():
-                page = json.loads(api.list_namespaced_custom_object(*self._scope, **options).data)
+                page = json.loads(self._request(api.list_namespaced_custom_object, **options).data)
                 after = {"_continue": page["metadata"].get("continue")}
             yield page
             if not after["_continue"]:
@@ -173,11 +190,23 @@ class KubernetesBackend:
     ) -> bytes | None:
         with self._explained():
             try:
-                return bytes(method(*self._scope, *arguments, **options, **_RAW).data)
+                return bytes(self._request(method, *arguments, **options).data)
             except self._api_error as error:
                 if error.status not in unless:
                     raise
         return None
+
+    def _request(self, method: Callable[..., Any], *arguments: object, **options: object) -> Any:
+        """A request that a busy server turned away has had no effect, so it may be sent again."""
+        send = partial(method, *self._scope, *arguments, **options, **_RAW)
+        for pause in _PAUSES_WHEN_BUSY:
+            try:
+                return send()
+            except self._api_error as error:
+                if error.status != _BUSY:
+                    raise
+            time.sleep(pause)
+        return send()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

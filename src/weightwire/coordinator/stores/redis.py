@@ -18,7 +18,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from weightwire.coordinator.stores.base import StoreError
-from weightwire.coordinator.stores.certificates import tls_problem
+from weightwire.coordinator.stores.certificates import parting_words, tls_problem
 from weightwire.coordinator.stores.mirrored.backend import (
     FORMAT_VERSION,
     PART,
@@ -32,6 +32,9 @@ from weightwire.coordinator.stores.mirrored.backend import (
 from weightwire.coordinator.stores.redis_url import RedisUrl
 from weightwire.telemetry import printable
 
+COMMANDS = "+eval +hget +hgetall +hkeys +hset +hdel +publish +subscribe +time +select"
+
+_OF_A_CLUSTER = (redis.exceptions.ClusterDownError, redis.exceptions.AskError)
 _WRITE = """
 local hash, channel, name, over, data = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local none = '0000000000000000'
@@ -52,6 +55,9 @@ _LIST = """
 redis.call('PUBLISH', ARGV[1], ARGV[2])
 return {redis.call('TIME')[1], redis.call('HGETALL', KEYS[1])}
 """
+_DENIED = re.compile("ACL failure in script|user executing the script can't")
+_LOGIN = re.compile(r"\bauth\b", re.IGNORECASE)
+_HUNG_UP = re.compile("EOF occurred|Broken pipe|reset by peer")
 _OBJECT = re.compile(rb"([0-9]{16})(?:([0-9]{1,9}) |\Z)")
 _MESSAGE = re.compile(rb"([0-9]{16})([a-z0-9-]+) ")
 
@@ -159,11 +165,19 @@ class RedisBackend:
 
     def _explain(self, error: Exception) -> StoreError:
         text, place = str(error), self._place
-        if problem := tls_problem(text):
+        problem = tls_problem(text)
+        if not problem and self._url.tls is not None and _HUNG_UP.search(text):
+            problem = tls_problem(parting_words(self._url.address, self._url.tls))
+        if problem:
             way_out = "check it, and the URL's `ssl_ca_certs` and `ssl_certfile`"
             return Misconfigured(f"{place} {problem}: {way_out}")
+        if isinstance(error, redis.exceptions.NoPermissionError) or _DENIED.search(text):
+            keys = f"{self._url.prefix}:*"
+            return Misconfigured(
+                f"{place} refused ({printable(text)}): give the user `~{keys} &{keys} {COMMANDS}`"
+            )
         # A server that does not know AUTH quotes its arguments.
-        is_about_login = isinstance(error, redis.ResponseError) and "auth" in text.lower()
+        is_about_login = isinstance(error, redis.ResponseError) and _LOGIN.search(text)
         if isinstance(error, redis.AuthenticationError) or is_about_login:
             has_one = self._url.password or self._url.password_file
             problem = "refused the user or the password" if has_one else "needs a password"
@@ -171,6 +185,12 @@ class RedisBackend:
         if "WRONGTYPE" in text:
             return self._not_ours()
         cause = printable(text.rstrip("."))
+        if isinstance(error, _OF_A_CLUSTER) or "unknown command 'eval'" in text.lower():
+            return Misconfigured(
+                f"{place} is a Cluster or a Sentinel, or has no scripts: name a single primary"
+            )
+        if isinstance(error, redis.ReadOnlyError):
+            return StoreError(f"{place} is a read-only replica: name the primary")
         if isinstance(error, redis.ResponseError):
             return StoreError(f"{place} refused a command ({cause}): check its settings")
         cause = "no reply" if isinstance(error, redis.TimeoutError) else cause

@@ -2,7 +2,8 @@
 
 Renewals are not stored. So after any time in which some may have been lost, or could not be made,
 every entry gets its TTL afresh: a key may expire late, but not early. So that a long TTL still ends
-among coordinators that keep restarting, renewing one rewrites its entry about once an hour.
+among coordinators that keep restarting, renewing one rewrites its entry four times in that TTL,
+and at most once an hour.
 """
 
 import logging
@@ -38,6 +39,7 @@ class Sighting:
     position: int
     row: Row | None  # Even if it has expired.
     is_live: bool
+    is_written: bool = False
     changed: threading.Event = field(default_factory=threading.Event)
     change: Change | None = None  # Unknown if a listing came first.
 
@@ -94,7 +96,8 @@ class Entries:
         if sighting is not None:
             sighting.change = change
             sighting.changed.set()
-        return sighting is None and not (was_expired and change.data is None)
+        is_ours = sighting is not None and sighting.is_written
+        return not is_ours and not (was_expired and change.data is None)
 
     def reload(self, listed: Sequence[Change]) -> None:
         with self._lock:
@@ -165,7 +168,7 @@ class Entries:
     def _excess_age(self, stored: Stored) -> float:
         if stored.ttl <= _LONG_SECONDS:
             return 0
-        return max(self._now() - stored.written - _LONG_SECONDS, 0)
+        return max(self._now() - stored.written - max(_LONG_SECONDS, stored.ttl / 4), 0)
 
     def _replace(self, change: Change, *, is_listed: bool) -> str | None:
         """Returns the key if a reader could tell the difference."""

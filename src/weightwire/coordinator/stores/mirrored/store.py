@@ -20,6 +20,7 @@ MAX_KEY_BYTES = 256 << 10
 
 _OPENING_SECONDS = 120.0  # For listing a large store. A server that is silent fails sooner.
 _WRITE_SECONDS = 10.0
+_CHECK_SECONDS = 0.25
 _CONCURRENT_WRITES = 16
 
 
@@ -69,19 +70,25 @@ class MirroredStore:
             return self._change(key, lambda now: None if _is_at(now, revision) else False)
         if len(key.encode()) > MAX_KEY_BYTES:
             raise InvalidInput(f"The names in a record are limited to {MAX_KEY_BYTES:,} bytes")
-        form, body = self._values.pack(value)
+        packed, has_parts = self._values.pack(value), False
 
         def edit(now: Stored | None) -> Stored | bool:
-            if now is not None and (now.form, now.body) == (form, body):
+            nonlocal has_parts
+            if now is not None and packed.is_value_of(now):
                 if revision is not None and not now.origin <= revision <= now.revision:
                     return False
                 return now._replace(revision=now.revision + 1, ttl=ttl)
+            if not _is_at(now, revision):
+                return False
+            if packed.form is Form.PARTS and not has_parts:
+                self._values.write_parts(packed)
+                has_parts = True
             # Random, so that no revision repeats after a deletion, or after the server's loss.
             first = secrets.randbits(62) + 1
-            return _is_at(now, revision) and Stored(key, first, first, ttl, 0, form, body)
+            return Stored(key, first, first, ttl, 0, packed.form, packed.body)
 
-        if not (is_done := self._change(key, edit)):
-            self._upkeep.discard(parts_of(form, body))
+        if not (is_done := self._change(key, edit)) and has_parts:
+            self._upkeep.discard(parts_of(packed.form, packed.body))
         return is_done
 
     def renew(self, key: str, ttl: float) -> bool:
@@ -131,10 +138,13 @@ class MirroredStore:
         """Returns a position of the mirror that includes it, or `None` if another came first."""
         data = None if new is None else new.encode()
         with _within(deadline, self._slots):
+            seen.is_written = True
             is_done = self._backend.write(name, data, seen.position)
         # Either way the object has changed since it was seen.
-        if not seen.changed.wait(deadline - time.monotonic()):
-            raise StoreError(f"it has not confirmed a write in {_WRITE_SECONDS:.0f} s")
+        while not seen.changed.wait(_CHECK_SECONDS):
+            self._presence.check()
+            if time.monotonic() > deadline:
+                raise StoreError(f"it has not confirmed a write in {_WRITE_SECONDS:.0f} s")
         if not is_done:
             self._upkeep.pulse_now()  # The mirror took the winner's write for ours.
             return None

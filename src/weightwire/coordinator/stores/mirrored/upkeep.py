@@ -152,7 +152,6 @@ class Upkeep:
         renewed = self.entries.take_renewed(_RENEWALS_PER_PULSE)
         loose, has_more = self.loose.take_unsent(sent)
         pulse = Pulse(sent, self.position, self._listings, is_last, renewed, loose)
-        self._has_pulsed = True
         try:
             self._backend.write(self.presence.name, pulse.encode(), None)
         except StoreError as error:
@@ -160,6 +159,7 @@ class Upkeep:
             self.entries.send_again(renewed)
             self.loose.send_again()
             return False
+        self._has_pulsed = True
         if has_more or len(renewed) == _RENEWALS_PER_PULSE:
             self.pulse_now()
         return True
