@@ -114,7 +114,7 @@ class Kubernetes:
     def __init__(self, folder, arguments):
         self.folder, self.ca = folder, folder / "ca.pem"
         port, self.admin_token = free_port(), secrets.token_hex(16)
-        self.url = f"https://127.0.0.1:{port}"
+        self.port, self.url = port, f"https://127.0.0.1:{port}"
         self.etcd_url, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         authority = trustme.CA()
         authority.cert_pem.write_to_path(self.ca)
