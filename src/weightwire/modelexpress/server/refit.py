@@ -33,15 +33,20 @@ class Refit:
     def register_worker(self, request: pb.RegisterWorkerRequest) -> pb.RegisterWorkerResponse:
         require(worker := request.worker, "worker_id", "role", "model_name")
         require(request, "ttl_seconds")
-        place = key("workers", worker.worker_id)
+        worker.ClearField("expires_at_unix_ms")  # So that registering again is only a renewal.
+        place, value = key("workers", worker.worker_id), worker.SerializeToString()
         while True:
             if (entry := self._store.get(place)) is not None:
                 live = pb.WorkerRegistration.FromString(entry.value)
                 if (live.role, live.model_name) != (worker.role, worker.model_name):
                     raise _taken(f"Worker {worker.worker_id!r} has another role or model")
             worker.expires_at_unix_ms = now_ms() + 1000 * request.ttl_seconds
-            revision = entry.revision if entry else ABSENT
-            if self._store.swap(place, revision, worker.SerializeToString(), request.ttl_seconds):
+            if entry is not None and entry.value == value:
+                is_done = self._store.renew(place, request.ttl_seconds)
+            else:
+                revision = entry.revision if entry else ABSENT
+                is_done = self._store.swap(place, revision, value, request.ttl_seconds)
+            if is_done:
                 return pb.RegisterWorkerResponse(worker=worker)
 
     def create_weight_version(

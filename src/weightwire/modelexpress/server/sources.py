@@ -5,6 +5,7 @@
 - There is no reaper to race with a heartbeat. Whoever reads a listing sees from its age whether it
   is stale, and the store lets it expire.
 - A listing names its body, which is written before it and deleted after it.
+- A heartbeat that changes no status leaves the listing as it is. Its time and load are a loose key.
 """
 
 import math
@@ -48,7 +49,8 @@ class Sources:
         while not self._write(place, earlier := self._store.get(place), listing):
             pass
         if earlier is not None:
-            self._store.swap(_body_key(Listing.FromString(earlier.value)), None, None)
+            self._store.swap(_body_key(replaced := Listing.FromString(earlier.value)), None, None)
+            self._store.loose.swap(_beat_key(replaced), None, None)
         return pb.PublishMetadataResponse(
             success=True, mx_source_id=ref.mx_source_id, worker_id=ref.worker_id
         )
@@ -59,16 +61,19 @@ class Sources:
         place = _listing_key(request.mx_source_id, request.worker_id, request.worker_rank)
         while (entry := self._store.get(place)) is not None:
             listing, now = Listing.FromString(entry.value), now_ms()
-            listing.status, listing.heard_at, listing.ref.updated_at = request.status, now, now
-            listing.ref.ClearField("source_load")
+            is_news = request.status != listing.status or request.status == pb.SOURCE_STATUS_STALE
+            listing.status, beat = request.status, Listing(heard_at=now)
             if request.HasField("source_load") and math.isfinite(request.source_load):
-                listing.ref.source_load = request.source_load
+                beat.ref.source_load = request.source_load
+            _apply(beat, listing)
             if listing.body_expires_at - now < self._body_ms // 2:
                 if not self._store.renew(_body_key(listing), self._body_ms / 1000):
                     break
-                listing.body_expires_at = now + self._body_ms
+                listing.body_expires_at, is_news = now + self._body_ms, True
                 self._index(listing)
-            if self._write(place, entry, listing):
+            life = self._life(listing)
+            if self._write(place, entry, listing) if is_news else self._store.renew(place, life):
+                self._store.loose.swap(_beat_key(listing), None, beat.SerializeToString(), life)
                 return pb.UpdateStatusResponse(success=True)
         return pb.UpdateStatusResponse(
             message=f"Source {request.mx_source_id[:80]!r} has no worker "
@@ -121,6 +126,9 @@ class Sources:
         for scope in scopes:
             for entry in self._store.list(scope):
                 listing = Listing.FromString(entry.value)
+                found = self._store.loose.get(_beat_key(listing))
+                if found and (beat := Listing.FromString(found.value)).heard_at >= listing.heard_at:
+                    _apply(beat, listing)
                 since = self._stale_from(listing)
                 if since < now and listing.status != pb.SOURCE_STATUS_STALE:
                     listing.status, listing.ref.updated_at = pb.SOURCE_STATUS_STALE, since
@@ -133,10 +141,12 @@ class Sources:
         said = listing.ref.updated_at
         return (said if 0 < said < listing.heard_at else listing.heard_at) + self._stale_ms
 
+    def _life(self, listing: Listing) -> float:
+        return (max(self._stale_from(listing) - listing.heard_at, 0) + self._forget_ms) / 1000
+
     def _write(self, place: str, over: Entry | None, listing: Listing) -> bool:
-        life = max(self._stale_from(listing) - listing.heard_at, 0) + self._forget_ms
         revision = over.revision if over else ABSENT
-        return self._store.swap(place, revision, listing.SerializeToString(), life / 1000)
+        return self._store.swap(place, revision, listing.SerializeToString(), self._life(listing))
 
     def _index(self, listing: Listing) -> None:
         model, source = listing.ref.model_name, listing.ref.mx_source_id
@@ -150,6 +160,16 @@ def _listing_key(source: str, worker_id: str, rank: int) -> str:
 
 def _body_key(listing: Listing) -> str:
     return key("bodies", listing.body)
+
+
+def _beat_key(listing: Listing) -> str:
+    return key("beats", listing.body)
+
+
+def _apply(beat: Listing, listing: Listing) -> None:
+    listing.ref.ClearField("source_load")
+    listing.ref.MergeFrom(beat.ref)
+    listing.heard_at = listing.ref.updated_at = beat.heard_at
 
 
 def _listing_of(request: pb.PublishMetadataRequest) -> Listing:
