@@ -181,3 +181,9 @@ class TwoHandles(Opening):
         third = opened().loose
         eventually(lambda: values(first) == values(second) == values(third))
         assert values(third).keys() == {"new", "raced"}
+
+    def test_loose_keys_outlive_their_writer(self, pair, opened):
+        pair[0].loose.swap("k", ABSENT, b"1", 60)
+        pair[0].close()
+        newcomer = opened().loose
+        eventually(lambda: values(newcomer) == {"k": b"1"})

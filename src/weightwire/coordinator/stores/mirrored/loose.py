@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -20,13 +20,13 @@ _BYTES_PER_WRITE = 16
 class _Row:
     entry: Entry
     deadline: float
-    is_ours: bool
+    owner: str  # The coordinator that tells newcomers of it.
 
 
 class LooseStore:
     def __init__(self, presence: Presence, watches: Watches) -> None:
         self._check, self.watch, self._wake = presence.check, watches.watch, watches.wake
-        self._lock = threading.Lock()
+        self._name, self._lock = presence.name, threading.Lock()
         self._table: Table[_Row] = Table()
         self._revisions = count(ABSENT + 1)
         self._unsent: dict[str, None] = {}
@@ -52,7 +52,7 @@ class LooseStore:
             row = self._table.rows.get(key)
             if revision not in (None, ABSENT if row is None else row.entry.revision):
                 return False
-            self._set(key, value, ttl, is_ours=True)
+            self._set(key, value, ttl, self._name)
             self._unsent[key] = None
         if row is not None or value is not None:
             self._wake(key)
@@ -63,7 +63,7 @@ class LooseStore:
         with self._lock:
             if (row := self._table.rows.get(key)) is None:
                 return False
-            self._table.put(key, _Row(row.entry, time.monotonic() + ttl, True))
+            self._table.put(key, _Row(row.entry, time.monotonic() + ttl, self._name))
             self._unsent[key] = None
         return True
 
@@ -87,13 +87,21 @@ class LooseStore:
 
     def send_again(self) -> None:
         with self._lock:
-            self._unsent |= dict.fromkeys(k for k, row in self._table.rows.items() if row.is_ours)
+            rows = self._table.rows.items()
+            self._unsent |= dict.fromkeys(key for key, row in rows if row.owner == self._name)
+
+    def inherit(self, gone: Collection[str]) -> None:
+        """So that keys outlive a rollout, which replaces every coordinator in turn."""
+        with self._lock:
+            for key, row in self._table.rows.items():
+                if row.owner in gone:
+                    row.owner, self._unsent[key] = self._name, None
 
     def hear_own(self, sent: float) -> None:
         with self._lock:
             self._on_the_way = {key: at for key, at in self._on_the_way.items() if at > sent}
 
-    def hear(self, writes: Sequence[LooseWrite]) -> None:
+    def hear(self, sender: str, writes: Sequence[LooseWrite]) -> None:
         """The server's order settles a race: a write of ours that has yet to come back is later."""
         changed, now = [], time.monotonic()
         with self._lock:
@@ -102,10 +110,10 @@ class LooseStore:
                     continue
                 row = self._table.rows.get(key)
                 if value != (None if row is None else row.entry.value):
-                    self._set(key, value, ttl, is_ours=False)
+                    self._set(key, value, ttl, sender)
                     changed.append(key)
                 elif row is not None:
-                    self._table.put(key, _Row(row.entry, now + ttl, is_ours=False))
+                    self._table.put(key, _Row(row.entry, now + ttl, sender))
         for key in changed:
             self._wake(key)
 
@@ -115,9 +123,9 @@ class LooseStore:
         for key in due:
             self._wake(key)
 
-    def _set(self, key: str, value: bytes | None, ttl: float, is_ours: bool) -> None:
+    def _set(self, key: str, value: bytes | None, ttl: float, owner: str) -> None:
         if value is None:
             self._table.pop(key)
         else:
             entry = Entry(key, value, next(self._revisions))
-            self._table.put(key, _Row(entry, time.monotonic() + ttl, is_ours))
+            self._table.put(key, _Row(entry, time.monotonic() + ttl, owner))

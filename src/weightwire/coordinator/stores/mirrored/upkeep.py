@@ -128,10 +128,11 @@ class Upkeep:
             self.presence.hear_own(pulse)
             return
         self.entries.hear(pulse.renewed)
-        self.loose.hear(pulse.loose)
+        self.loose.hear(change.name, pulse.loose)
         if self.presence.hear(change.name, pulse):
             self.loose.send_again()
         if pulse.is_last:
+            self.loose.inherit([change.name])
             self._litter[change.name] = change.position
 
     def _pulse(self) -> None:
@@ -173,6 +174,7 @@ class Upkeep:
             if was_trusted := is_trusted:
                 if silent := self.presence.forget_silent():
                     self.entries.reprieve()  # Its holders need time to find another coordinator.
+                    self.loose.inherit(silent)
                     self._litter.update({n: at for n in silent if (at := self._pulses.get(n))})
                 horizon = self.presence.horizon()
                 self.entries.expire(horizon)
