@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.store_contract import OneHandle, TwoHandles
+from tests.support.waiting import eventually
 from weightwire.coordinator.stores import open_store
+from weightwire.coordinator.stores.base import StoreError
 from weightwire.coordinator.stores.mirrored.formats import Form, LooseWrite, Pulse, Stored
 from weightwire.coordinator.stores.mirrored.table import Table
 from weightwire.errors import InvalidInput
@@ -47,6 +49,18 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(tmp_path, script, messag
     with pytest.raises(InvalidInput, match=message):
         open_store(f"sqlite://{tmp_path}/db")
     assert (tmp_path / "db").read_bytes() == before
+
+
+def test_a_later_format_that_appears_meanwhile_stops_it(tmp_path, caplog):
+    with (
+        closing(open_store(f"sqlite://{tmp_path}/db")) as store,
+        closing(sqlite3.connect(tmp_path / "db")) as db,
+    ):
+        db.execute("PRAGMA user_version = 2")
+        eventually(lambda: "in format 2" in caplog.text)
+        with pytest.raises(StoreError, match="later weightwire"):
+            store.swap("k", None, b"", 60)
+        assert db.execute("SELECT * FROM entries").fetchall() == []
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ _INSERT = (
 class SqliteStore:
     def __init__(self, path: str) -> None:
         self._db = _open(os.path.expanduser(path))
-        self._lock = threading.Lock()
+        self._lock, self._refusal = threading.Lock(), ""
         watches = Watches()
         self.watch, self._wake = watches.watch, watches.wake
         self._closed = threading.Event()
@@ -96,6 +96,8 @@ class SqliteStore:
     def _run(self, statement: str, *parameters: object) -> tuple[Sequence[Any], bool]:
         """A transaction of its own. Returns its rows, and whether it changed any."""
         with self._lock:
+            if self._refusal:
+                raise StoreError(self._refusal)
             try:
                 cursor = self._db.execute(statement, parameters)
                 return cursor.fetchall(), cursor.rowcount > 0
@@ -107,10 +109,12 @@ class SqliteStore:
         failing = False
         while not self._closed.wait(_SWEEP_SECONDS):
             try:
+                ((written_by_others,),) = self._run("PRAGMA data_version")[0]
+                if written_by_others != seen:
+                    self._refusal = _later_format(self._run("PRAGMA user_version")[0][0][0])
                 now = time.time()
                 if keys := self._run("SELECT key FROM entries WHERE expires <= ?", now)[0]:
                     self._run("DELETE FROM entries WHERE expires <= ?", now)
-                ((written_by_others,),) = self._run("PRAGMA data_version")[0]
             except StoreError as error:
                 if not failing:
                     log.error("The store is failing: %s", error)
@@ -119,6 +123,10 @@ class SqliteStore:
             for (key,) in keys if written_by_others == seen else [(None,)]:
                 self._wake(key)
             failing, seen = False, written_by_others
+
+
+def _later_format(version: int) -> str:
+    return f"a later weightwire wrote it, in format {version}" if version > FORMAT_VERSION else ""
 
 
 def _open(path: str) -> sqlite3.Connection:
@@ -131,8 +139,8 @@ def _open(path: str) -> sqlite3.Connection:
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if owner != _APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise sqlite3.DatabaseError("it belongs to another program")
-        if version > FORMAT_VERSION:
-            raise sqlite3.DatabaseError(f"a later weightwire wrote it, in format {version}")
+        if refusal := _later_format(version):
+            raise sqlite3.DatabaseError(refusal)
         # Holders announce themselves again, so the last commits need not survive a power cut.
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;" + _SCHEMA)
     except sqlite3.Error as error:
