@@ -56,12 +56,9 @@ def open_site(
     )
 
     def admit(request: Request) -> Caller:
-        if request.path == _METRICS:
-            given = auth.coordinator_proof(auth.token_in(request.headers.get("authorization", "")))
-            if any(
-                auth.matches(given.encode(), auth.coordinator_proof(t).encode()) for t in scrapers()
-            ):
-                return ALMIGHTY
+        given = request.headers.get("authorization", "")
+        if request.path == _METRICS and auth.bears_one_of(given, scrapers()):
+            return ALMIGHTY
         try:
             return door.identify(request.headers.items())
         except Status as status:
