@@ -34,7 +34,7 @@ def messages_in(output, log_format):
     lines = lines_of(output)
     if log_format == "text":
         return lines
-    assert all(messages := [json.loads(line)["message"] for line in lines])
+    messages = [json.loads(line)["message"] for line in lines]
     assert all(map(str.isprintable, messages))  # For whoever prints one with `jq -r`.
     return messages
 
@@ -43,7 +43,8 @@ def noisy(*arguments, **env):
     command = [sys.executable, "-m", "tests.support.noisy", *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, timeout=100)
     assert done.returncode == 0, done.stderr.decode()
-    assert done.stderr.startswith(theirs := b"(engine) engine: Ours is\nleft alone.\n")
+    theirs = b"(engine) engine: Ours is\nleft alone.\n"
+    assert done.stderr.startswith(theirs)
     return lines_of(done.stderr.removeprefix(theirs))
 
 

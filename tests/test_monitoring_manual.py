@@ -29,10 +29,13 @@ def test_the_tables_have_every_metric_with_its_type_and_labels(connect, monkeypa
         return all(family.samples for family in families) and families
 
     monkeypatch.setattr(meter, "SHARED_SECONDS", 0)
-    with metrics_server() as engine, ww.serve(http="127.0.0.1:0", lease=4) as coordinator:
-        with connect(coordinator.address, load_metrics_url=engine.url) as client:
-            client.publish("model", "1", {"w": torch.ones(1)})
-            families = eventually(all_with_samples)
+    with (
+        metrics_server() as engine,
+        ww.serve(http="127.0.0.1:0", lease=4) as coordinator,
+        connect(coordinator.address, load_metrics_url=engine.url) as client,
+    ):
+        client.publish("model", "1", {"w": torch.ones(1)})
+        families = eventually(all_with_samples)
     served = {
         family.name + "_total" * (family.type == "counter"): (
             family.type,

@@ -31,7 +31,8 @@ class Prometheus:
 
     def value(self, expression):
         """Of its one series, or `None`."""
-        assert len(result := self.query(expression)) <= 1, result
+        result = self.query(expression)
+        assert len(result) <= 1, result
         return result[0][1] if result else None
 
     def unknown_names(self, expression):
