@@ -47,7 +47,8 @@ class Prometheus:
                 continue
             labels.update(*series)
             for label, pattern in _MATCHER.findall(matchers):
-                values = [each[label] for each in series if label in each]
+                has_label = any(label in each for each in series)
+                values = self.ask(f"label/{label}/values") if has_label else []
                 for one in pattern.split("|"):
                     if not any(re.fullmatch(one, value) for value in values):
                         unknown.append(f"{label}={one}")

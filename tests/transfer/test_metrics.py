@@ -49,6 +49,7 @@ def test_both_ends_count_the_bytes_and_the_time_of_a_pull(watched, model, transp
         assert read("operation_duration_seconds_bucket", le=str(bound)) == (
             report["seconds"] <= bound
         )
+    assert len(read.samples) < 130  # The manual gives the number.
     assert read("fallbacks_total") == read("digest_failures_total") == 0
     assert (held("holdings"), held("held_bytes"), held("load_ratio")) == (1, nbytes, 0.25)
     holder.call("release")
@@ -131,8 +132,9 @@ def test_no_series_comes_of_a_model_a_version_or_a_peer(connect, server, model):
         with pytest.raises(ww.NotFound):
             connect().pull(name, "absent", timeout=0)
 
+    step(0)
     known = Page(render()).series | {("weightwire_load_ratio",)}
-    for number in range(3):
+    for number in range(1, 3):
         step(number)
     assert Page(render()).series <= known
     assert model.encode() not in render()

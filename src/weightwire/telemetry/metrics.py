@@ -7,6 +7,8 @@ from weightwire.telemetry.series import Counts, Timings
 from weightwire.telemetry.vocabulary import Fallback, Outcome, Stage, Verb
 
 _BETWEEN_PEERS = ("tcp", "local", "nixl")
+# Each operation's timings are 20 series in every rank, so only these have them before their use.
+_USUAL = ("pull", "load")
 
 received_bytes = Counts(
     "weightwire_received_bytes_total",
@@ -29,12 +31,12 @@ operation_seconds = Timings(
     "How long the operations that succeeded took.",
     (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000),
     "operation",
-    get_args(Verb),
+    _USUAL,
 )
 stage_seconds = Counts(
     "weightwire_stage_seconds_total",
     "The time of the operations that have ended, by stage.",
-    operation=get_args(Verb),
+    operation=_USUAL,
     stage=get_args(Stage),
 )
 fallbacks = Counts(
