@@ -531,3 +531,23 @@ def test_every_call_needs_the_token(serve, push, hub):
     calls.headers = [("authorization", "bearer secret")]
     downloaded(calls)
     assert streamed(calls) == expected
+
+
+def test_only_the_operators_origins_are_read_even_from_the_cache(serve, push, hub):
+    expected = push()
+    for other in ("org2/model", "other/org"):
+        push(other)
+        downloaded(serve(), other)
+    hub.requests.clear()
+    calls = serve(origins="hf://org/*,s3://bucket/models/*")
+    buckets = ["s3://bucket/models2/a", "s3://bucket/models", "s3://bucket.other/models/a"]
+    requests = [{"model_name": "org2/model"}, {"model_name": "other/org"}]
+    requests += [{"model_name": name, "provider": pb.S3} for name in buckets]
+    requests += [{"model_name": "gs://bucket/models/a", "provider": pb.GCS}]
+    for call in all_calls(calls):
+        for request in requests:
+            code, details = failure(call, **request)
+            assert code == "PERMISSION_DENIED" and "`origins`" in details, request
+    assert not hub.requests
+    downloaded(calls)
+    assert streamed(calls) == expected
