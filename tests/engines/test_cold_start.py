@@ -24,7 +24,7 @@ from tests.engines.support.sites import (
 )
 from tests.engines.support.trainers import doomed
 from tests.support import stores
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, free_port
 
 NOBODY = "127.0.0.1:9"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -129,6 +129,18 @@ def test_the_coordinator_is_down(site):
     assert sources(engine) == {"storage"}
     (line,) = load_lines(engine)
     assert NOBODY in line
+
+
+def test_replicas_find_each_other_with_no_coordinator(site, answer):
+    """As in the example, where each is among its own peers, and the first finds nobody."""
+    ports = free_port(), free_port()
+    peers = ",".join(f"127.0.0.1:{port}" for port in ports)
+    env = {"WEIGHTWIRE_SERVER": NOBODY, "WEIGHTWIRE_PEERS": peers, "WEIGHTWIRE_TOKEN": "secret"}
+    one, two = (
+        offering(start_smollm2(site, env | {"WEIGHTWIRE_PORT": str(port)})) for port in ports
+    )
+    assert (sources(one), sources(two)) == ({"storage"}, {one.name})
+    assert chat(two) == answer
 
 
 def test_a_checkpoint_without_safetensors_is_left_to_the_engine(site):
