@@ -358,7 +358,7 @@ class Settings:
         _path,
         "none",
         "The authorities that certify the coordinator and holders, as PEM. "
-        "Any `tls_*` setting makes [TLS](security.md#tls) required.",
+        "Any `tls_*` setting makes [TLS](tls.md) required.",
     )
     tls_cert: str = _setting("", _path, "none", "This process's certificate and its chain, as PEM.")
     tls_key: str = _setting("", _path, "in `tls_cert`", "That certificate's private key, as PEM.")
@@ -402,7 +402,7 @@ class Settings:
         "sqlite://",
         _text,
         "`sqlite://`",
-        "The coordinator's [store](operations.md#stores): in memory, or `sqlite://PATH`, "
+        "The coordinator's [store](stores.md): in memory, or `sqlite://PATH`, "
         "`redis://HOST`, `rediss://HOST` or `kubernetes://NAMESPACE`.",
         secret=True,
     )
