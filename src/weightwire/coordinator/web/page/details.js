@@ -1,7 +1,7 @@
 // All that is known of one process.
 
 import { h } from "./dom.js";
-import { bar, bytes, duration, name, paged, percent, progressOf } from "./parts.js";
+import { bar, bytes, dotted, name, paged, percent, progressOf } from "./parts.js";
 import { choose } from "./view.js";
 
 export function details(versions, who) {
@@ -42,11 +42,10 @@ function holding(holder) {
 }
 
 function reading(reader) {
-  const { share, speed } = progressOf([reader]);
-  const left = reader.rate ? `, ${duration((reader.nbytes - reader.done) / reader.rate)} left` : "";
+  const { share, speed, left } = progressOf([reader]);
   return h("div", null,
     h("p", null, titleOf(reader)),
     bar(share),
-    h("p.note", null, `${bytes(reader.done)} of ${bytes(reader.nbytes)}, ${speed}${left}`),
+    h("p.note", null, dotted(`${bytes(reader.done)} of ${bytes(reader.nbytes)}`, speed, left)),
     reader.sources.map(({ member, share }) => h("p", null, `${percent(share)} from `, link(member))));
 }

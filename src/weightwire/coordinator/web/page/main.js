@@ -21,6 +21,8 @@ let fleet = null;
 let failure = null;
 let heardAt = performance.now();
 let isRefused = false;
+let edges = new Map();
+let opener = null;
 
 function draw() {
   if (part("filter").value !== (view.filter ?? "")) part("filter").value = view.filter ?? "";
@@ -36,10 +38,22 @@ function draw() {
   render(part("holders"), rackList(shown, scopeNote()));
   part("details").hidden = !view.who;
   render(part("details"), view.who && details(fleet.versions, view.who));
-  drawWires(part("transfers"), swarms.edges);
+  edges = swarms.edges;
+  drawEdges();
   if (document.activeElement !== focused) focused.focus({ preventScroll: true }); // It was moved.
   performance.clearMeasures("draw");
   performance.measure("draw", { start: began });
+}
+
+const drawEdges = () => drawWires(part("transfers"), edges);
+
+// The details are last in the document, so the focus goes there with them, and comes back.
+function drawChoice({ detail: changes }) {
+  const isInside = part("details").contains(document.activeElement);
+  if (changes?.who && !isInside) opener = document.activeElement;
+  draw();
+  if (changes?.who) part("details").focus();
+  else if (isInside && !view.who) opener?.focus();
 }
 
 function scopeNote() {
@@ -92,7 +106,10 @@ async function poll() {
 
 part("filter").addEventListener("input", (event) => choose({ filter: event.target.value }));
 addEventListener("keydown", (event) => event.key === "Escape" && choose({ who: "" }));
-addEventListener("choice", draw);
+addEventListener("choice", drawChoice);
+for (const kind of ["pointerover", "pointerleave", "focusin", "focusout"]) {
+  part("transfers").addEventListener(kind, () => requestAnimationFrame(drawEdges));
+}
 addEventListener("resize", draw);
 setInterval(drawPulse, POLL_MS);
 draw();

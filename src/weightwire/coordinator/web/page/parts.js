@@ -6,12 +6,14 @@ import { lengthOf, lengthen } from "./view.js";
 const BYTES = [["PB", 1e15], ["TB", 1e12], ["GB", 1e9], ["MB", 1e6], ["kB", 1e3]];
 const SECONDS = [["d", 86400], ["h", 3600], ["min", 60]];
 const BUSY = 0.8;
+const KEPT_LETTERS = 9;
 const grouped = new Intl.NumberFormat("en");
 
 export const NO_RACK = "no rack given";
 export const number = (n) => grouped.format(n);
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.floor(share * 100 + 1e-6)}%`;
+export const dotted = (...texts) => texts.filter(Boolean).join(" · ");
 export const sum = (items, measure) => items.reduce((total, item) => total + measure(item), 0);
 export const byText = new Intl.Collator("en", { numeric: true }).compare;
 export const isBusy = (load) => load >= BUSY;
@@ -45,6 +47,7 @@ export function progressOf(readers) {
   return {
     share: nbytes > 0 ? Math.min(Math.max(done / nbytes, 0), 1) : 0,
     speed: rate ? `${bytes(rate)}/s` : idle,
+    left: rate && nbytes > done ? `${duration((nbytes - done) / rate + 1)} left` : "",
     stalled,
   };
 }
@@ -59,6 +62,14 @@ export const empty = (title, ...advice) =>
 export const code = (text) => h("code", null, text);
 export const heading = (title, ...note) =>
   h("div.heading", null, h("h2", null, title), h("span.note", null, note));
+
+// Pods' names differ at the end, so one that does not fit loses its middle.
+export function podName(text) {
+  const letters = [...text];
+  const [start, end] = [letters.slice(0, -KEPT_LETTERS), letters.slice(-KEPT_LETTERS)];
+  return h("bdi.name.pod", { title: text },
+    h("span", null, start.join("")), h("span", null, end.join("")));
+}
 
 // The first few of a list, and a button for more.
 export function paged(list, items, least, noun, draw) {

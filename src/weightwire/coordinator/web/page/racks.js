@@ -3,7 +3,8 @@
 import { h } from "./dom.js";
 import { processesOf } from "./fleet.js";
 import {
-  NO_RACK, bar, byText, code, count, empty, groupBy, heading, isBusy, name, paged, percent, sum,
+  NO_RACK, bar, byText, code, count, empty, groupBy, heading, isBusy, name, paged, percent,
+  podName, sum,
 } from "./parts.js";
 import { toggle, view } from "./view.js";
 
@@ -57,7 +58,7 @@ function chart(loads, holders) {
 
 function row({ who, name: text, load }) {
   return h("button.holder", { key: who, "aria-pressed": view.who === who, onclick: toggle("who", who) },
-    name(text),
+    podName(text),
     bar(load ?? 0, isBusy(load) ? "busy" : "load"),
     h("span.note", { title: load === null ? "Its load is unknown" : "Load" },
       load === null ? "n/a" : percent(load)));

@@ -3,7 +3,8 @@
 
 import { h } from "./dom.js";
 import {
-  NO_RACK, badge, bar, bytes, count, empty, groupBy, heading, name, number, paged, percent, progressOf,
+  NO_RACK, badge, bar, bytes, count, dotted, empty, groupBy, heading, name, number, paged, percent,
+  podName, progressOf,
 } from "./parts.js";
 import { choose, toggle, view } from "./view.js";
 
@@ -27,12 +28,12 @@ export function swarmList(shown, scope) {
 }
 
 function swarm(version, readers, { lanes, caption }) {
-  const { share, speed } = progressOf(readers);
+  const { share, speed, left } = progressOf(readers);
   return h("article.swarm", { key: version.id, "data-version": version.id },
     h("div.line", null,
       h("h3", null, name(version.model.name), h("span.note", null, name(version.title))),
       h("span.note", null,
-        `${count(readers.length, "reader")} · ${percent(share)} of ${bytes(version.nbytes)} · ${speed}`)),
+        dotted(count(readers.length, "reader"), `${percent(share)} of ${bytes(version.nbytes)}`, speed, left))),
     caption && h("p.caption", null, caption),
     h("div.graph", null,
       lanes.map(([label, cards]) =>
@@ -114,13 +115,13 @@ function memberCard(member, id) {
   const props = { key: who, "data-card": id, "aria-pressed": view.who === who, onclick: toggle("who", who) };
   if (!member.sources) {
     return h("button.card.complete", props,
-      name(member.name),
+      podName(member.name),
       bar(1, "complete"),
-      h("span.line", null, "✓ holder", load !== null && h("span.note", null, `load ${percent(load)}`)),
+      h("span.line", null, "holder", load !== null && h("span.note", null, `load ${percent(load)}`)),
       h("span.note", null, name(member.transports)));
   }
   const sources = member.sources.map((source) => source.member);
-  return h("button.card.reader", props, name(member.name), progress([member]), from(sources));
+  return h("button.card.reader", props, podName(member.name), progress([member]), from(sources));
 }
 
 function groupCard({ id, name: label, readers, sources }, at) {
@@ -140,5 +141,5 @@ function from(sources) {
   const names = sources.length > MAX_NAMED
     ? `${sources[0].name} +${sources.length - 1}`
     : sources.map((source) => source.name).join(", ");
-  return names && h("span.note.from", null, name(`from ${names}`));
+  return names && h("span.note.from", null, podName(`from ${names}`));
 }

@@ -9,10 +9,8 @@ export let view = Object.fromEntries(chosen());
 // a rack that is open, and `filter` some text.
 export function choose(changes) {
   view = Object.fromEntries(Object.entries({ ...view, ...changes }).filter(([, value]) => value));
-  const address = new URL(location.href);
-  address.hash = new URLSearchParams(view);
-  history.replaceState(null, "", address);
-  dispatchEvent(new Event("choice"));
+  history.replaceState(null, "", `#${new URLSearchParams(view)}`);
+  dispatchEvent(new CustomEvent("choice", { detail: changes }));
 }
 
 export const toggle = (name, value) => () => choose({ [name]: view[name] === value ? "" : value });

@@ -1,5 +1,6 @@
 // The wires of a graph, drawn once its cards have their places. They keep to the gaps between cards:
 // out of a source's right side, along the gap above the reader's row, and into the reader's left.
+// Those of the card under the pointer or the focus stand out.
 
 import { h, render } from "./dom.js";
 
@@ -13,12 +14,14 @@ export function drawWires(section, edges) {
   // All are measured before any is drawn, so that the browser lays the page out once.
   const graphs = [...section.querySelectorAll(".swarm")].map((swarm) => {
     const svg = swarm.querySelector(".wires");
-    return { svg, boxes: boxesIn(swarm, svg), edges: edges.get(swarm.dataset.version) };
+    const lit = Number(swarm.querySelector(".card:is(:hover, :focus-visible)")?.dataset.card);
+    return { svg, lit, boxes: boxesIn(swarm, svg), edges: edges.get(swarm.dataset.version) };
   });
-  for (const { svg, boxes, edges } of graphs) {
+  for (const { svg, lit, boxes, edges } of graphs) {
     const drawn = edges.filter((edge) => boxes.has(edge.from) && boxes.has(edge.to));
     drawn.sort((a, b) => !!a.isChosen - !!b.isChosen);
-    render(svg, drawn.map((edge) => wire(edge, boxes.get(edge.from), boxes.get(edge.to))));
+    render(svg, drawn.map((edge) =>
+      wire(edge, boxes.get(edge.from), boxes.get(edge.to), [edge.from, edge.to].includes(lit))));
   }
 }
 
@@ -32,7 +35,7 @@ function boxesIn(swarm, svg) {
   }));
 }
 
-function wire({ from, to, share, isChosen, isStalled }, source, reader) {
+function wire({ from, to, share, isChosen, isStalled }, source, reader, isLit) {
   const [start, end] = [[source.right, source.middle], [reader.left - HEAD, reader.middle]];
   const isBeside = source.top === reader.top && Math.abs(reader.left - source.right - 30) < 30;
   const track = TRACKS[from % TRACKS.length];
@@ -40,12 +43,12 @@ function wire({ from, to, share, isChosen, isStalled }, source, reader) {
   const back = reader.left - ACROSS - HEAD;
   const turns = [[out, source.middle], [out, over], [back, over], [back, reader.middle]];
   const state = isChosen ? "chosen" : isStalled ? "stalled" : "flowing";
-  const common = { "data-state": state, share: share.toFixed(2) };
+  const common = {
+    "data-state": state, "data-from": from, "data-to": to, "data-lit": isLit ? "" : null,
+    share: share.toFixed(2),
+  };
   return [
-    h("path.wire", {
-      ...common, key: `${from} ${to}`, "data-from": from, "data-to": to,
-      d: rounded([start, ...(isBeside ? [] : turns), end]),
-    }),
+    h("path.wire", { ...common, d: rounded([start, ...(isBeside ? [] : turns), end]) }),
     h("path.head", { ...common, d: `M${end}m0 -4l${HEAD} 4l${-HEAD} 4z` }),
   ];
 }
