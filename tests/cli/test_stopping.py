@@ -70,12 +70,12 @@ def test_a_coordinator_turns_unready_ends_waits_and_finishes_other_calls(hub, en
 def test_a_pull_that_waits_moves_to_the_other_coordinator(connect, tmp_path):
     store = f"sqlite://{tmp_path}/store"
     with started(*SERVE, "--store", store) as serve, ww.serve(store=store) as other:
-        address = when_ready(serve)["address"]
+        address, http = map(when_ready(serve).get, ("address", "http_address"))
         reader = connect([address, other.address], timeout=100)
         link = reader._node.directory
         link._in_use = link._servers.index(parse_address(address))
         with in_background(reader, reader.pull, "m", "1") as pull:
-            eventually(lambda: link.has_answered)
+            eventually(lambda: b'pending_waits{method="Find"} 1' in get(http, "/metrics").body)
             serve.terminate()
             assert serve.wait(GRACE_SECONDS) == 0
             with connect(other.address).publish("m", "1", WEIGHTS), pull.result() as holding:

@@ -12,7 +12,7 @@ from typing import Any
 from weightwire.addresses import Address
 from weightwire.aliases.server import check_promises, http_address, listen_address, store_url
 from weightwire.cli.admin import listed_versions
-from weightwire.cli.output import note, say, say_json, showing_progress
+from weightwire.cli.output import say, say_json, showing_progress
 from weightwire.coordinator.server import DRAIN_SECONDS, Coordinator
 from weightwire.errors import InvalidInput
 from weightwire.modelexpress.server import StockServer
@@ -20,7 +20,6 @@ from weightwire.settings import Settings, parse_seconds
 from weightwire.storage.cache import Cache
 from weightwire.storage.names import Choice
 from weightwire.storage.origin import FilesOrigin
-from weightwire.telemetry.logs import is_json
 from weightwire.transfer import metrics_port
 from weightwire.transfer.fetch import pin_files
 from weightwire.transfer.node import Node
@@ -36,13 +35,15 @@ def run_coordinator(
     arguments["store"] = store_url() if store is None else store
     settings = Settings.gather(arguments)
     check_promises(has_cache_limit=bool(settings.cache_bytes))
-    with Coordinator(listen, settings, partial(StockServer, settings)) as coordinator:
+    with contextlib.ExitStack() as running, _until_stopped():
+        coordinator = Coordinator(listen, settings, partial(StockServer, settings))
+        running.enter_context(coordinator)
         ready = {"address": coordinator.address, "http_address": coordinator.http_address}
         sentence = f"The coordinator is listening on {coordinator.listening_on}"
         if coordinator.http_address is not None:
             scheme = "https" if settings.requires_tls else "http"
             sentence += f", with its page at {scheme}://{coordinator.http_address}/"
-        _run_until_stopped(as_json, [(ready, sentence)])
+        _say_and_wait(as_json, [(ready, sentence)])
 
 
 def run_seed(
@@ -64,11 +65,11 @@ def run_seed(
     node = Node(settings)
     metrics = metrics_port.Member(node, is_loading=True)
     try:
-        with contextlib.suppress(KeyboardInterrupt):  # It may be stopped long before it is ready.
+        with _until_stopped():
             metrics.require_port()
             news = _seed_all(node, uris, revision, choice)
             metrics.is_loading = False
-            _run_until_stopped(as_json, news)
+            _say_and_wait(as_json, news)
     finally:
         node.close(patience)
         metrics.leave()
@@ -105,10 +106,13 @@ def _seed(node: Node, origin: FilesOrigin, choice: Choice) -> tuple[object, str]
     return ready, f"Serving {files.model} version {version} as {forms}: {files.report}"
 
 
-def _run_until_stopped(as_json: bool, news: list[tuple[object, str]]) -> None:
-    with contextlib.suppress(KeyboardInterrupt):
-        tell = note if is_json() else say  # A pod's log has both streams.
-        for ready, sentence in news:
-            say_json(ready) if as_json else tell(sentence)
-        while True:
-            time.sleep(3600)
+def _until_stopped() -> contextlib.AbstractContextManager[None]:
+    """Around the start too, which a large model or store makes long, but not around the drain."""
+    return contextlib.suppress(KeyboardInterrupt)
+
+
+def _say_and_wait(as_json: bool, news: list[tuple[object, str]]) -> None:
+    for ready, sentence in news:
+        say_json(ready) if as_json else say(sentence)
+    while True:
+        time.sleep(3600)
