@@ -11,6 +11,7 @@ from tests.modelexpress.support.servers import Calls, code_of, embedded
 from tests.support.layouts import assert_same_bytes
 from tests.support.rules import ADMIN, as_toml, look_often, replace
 from tests.support.waiting import eventually, free_port
+from tests.support.web import basic, get
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -132,3 +133,16 @@ def test_stock_clients_under_their_own_variables(namespace, token, monkeypatch):
         ):
             with Calls(calls.address, headers=[("authorization", f"Bearer {given}")]) as stock:
                 assert code_of(stock.ListSources) == code
+
+
+def test_an_account_opens_the_page_until_its_token_expires(kubernetes, rules, token):
+    with ww.serve(http="127.0.0.1:0", **rules()) as coordinator:
+        address, routes = coordinator.http_address, coordinator._site.routes
+
+        def statuses(password):
+            guarded = (path for path, route in routes.items() if not route.is_open)
+            return {get(address, path, headers=basic(password)).status for path in guarded}
+
+        assert statuses(token("worker")) == {200}
+        assert statuses(token("worker", "another audience")) == {401}
+        assert statuses(ending_in(kubernetes, token("worker"), -600)) == {401}
