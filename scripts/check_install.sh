@@ -21,9 +21,11 @@ check_services() {
         exit 1
     fi
     rm -f serve.json seed.json
-    "$1" -m weightwire serve --listen 127.0.0.1:0 --json >serve.json &
+    "$1" -m weightwire serve --listen 127.0.0.1:0 --http 127.0.0.1:0 --json >serve.json &
     started+=($!)
     server=$(first_line_key serve.json address)
+    "$1" -c 'import sys, http.client as h; (c := h.HTTPConnection(sys.argv[1])).request("GET", "/")
+assert b"main.js" in c.getresponse().read()' "$(first_line_key serve.json http_address)"
     "$1" -m weightwire seed checkpoint --server "$server" --json >seed.json &
     started+=($!)
     version=$(first_line_key seed.json version)

@@ -142,7 +142,7 @@ def test_http_routes_show_a_model_only_to_those_who_may_read_it(port):
 
     # In turns, since answers are shared between callers.
     for token in (ADMIN, "worker", "trainer"):
-        assert "/state.json" in naming_it(token)
+        assert naming_it(token) == {"/state.json", "/metrics"}
         assert naming_it("neighbour") == set()
 
 

@@ -5,6 +5,7 @@ import socket
 import threading
 from functools import partial
 from http.client import HTTPException
+from unittest.mock import Mock
 
 import pytest
 
@@ -57,6 +58,14 @@ def test_with_a_certificate_it_speaks_only_tls_and_asks_probes_for_none(tmp_path
         assert b"<title>weightwire</title>" in ask("/", "secret").body
         with pytest.raises((OSError, HTTPException)):
             get(coordinator.http_address, "/", "secret")
+
+
+def test_viewers_share_one_look_at_the_directory(monkeypatch):
+    monkeypatch.setattr("weightwire.coordinator.web.state._MIN_REST_SECONDS", 1000)
+    with ww.serve(http=HTTP) as coordinator:
+        monkeypatch.setattr(directory := coordinator._directory, "list", Mock(wraps=directory.list))
+        assert {get(coordinator.http_address, "/state.json").status for _ in range(5)} == {200}
+        assert directory.list.call_count == 1
 
 
 def test_readiness_follows_the_store_and_health_does_not(monkeypatch):
