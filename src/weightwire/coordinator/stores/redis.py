@@ -57,6 +57,7 @@ return {redis.call('TIME')[1], redis.call('HGETALL', KEYS[1])}
 """
 _DENIED = re.compile("ACL failure in script|user executing the script can't")
 _LOGIN = re.compile(r"\bauth\b", re.IGNORECASE)
+_UNFIT = re.compile("^MOVED |^CLUSTERDOWN |unknown command .EVAL")  # As older clients put it.
 _HUNG_UP = re.compile("EOF occurred|Broken pipe|reset by peer")
 _OBJECT = re.compile(rb"([0-9]{16})(?:([0-9]{1,9}) |\Z)")
 _MESSAGE = re.compile(rb"([0-9]{16})([a-z0-9-]+) ")
@@ -185,7 +186,7 @@ class RedisBackend:
         if "WRONGTYPE" in text:
             return self._not_ours()
         cause = printable(text.rstrip("."))
-        if isinstance(error, _OF_A_CLUSTER) or "unknown command 'eval'" in text.lower():
+        if isinstance(error, _OF_A_CLUSTER) or _UNFIT.search(text):
             return Misconfigured(
                 f"{place} is a Cluster or a Sentinel, or has no scripts: name a single primary"
             )
