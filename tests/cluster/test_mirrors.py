@@ -13,7 +13,7 @@ from weightwire.coordinator.stores.base import ABSENT, StoreError
 from weightwire.coordinator.stores.mirrored import upkeep
 from weightwire.coordinator.stores.mirrored.formats import name_of
 from weightwire.coordinator.stores.redis import RedisBackend
-from weightwire.errors import InvalidInput
+from weightwire.errors import InvalidInput, Unavailable
 
 DAY = 86400.0
 
@@ -119,6 +119,12 @@ class TestMirrors(Opening):
         later = opened()
         eventually(lambda: not later.get("day"))
         assert values(later).keys() == {"renewed", "century"}
+
+    def test_a_fault_in_the_client_library_is_told_at_once(self, opened, monkeypatch, caplog):
+        monkeypatch.setattr(RedisBackend, "follow", lambda self: self.missing)
+        with pytest.raises(Unavailable, match="fault .AttributeError"):
+            opened()
+        assert "no attribute 'missing'" in caplog.text
 
     def test_the_limits_are_named(self, opened, monkeypatch):
         monkeypatch.setattr(RedisBackend, "max_packed_bytes", 1 << 20)

@@ -4,7 +4,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from weightwire.coordinator.stores.base import StoreError
@@ -47,7 +47,7 @@ class Upkeep:
         self._urged, self._closed = threading.Event(), threading.Event()
         self.pulse_now = self._urged.set
         self._threads = [
-            threading.Thread(target=job, name="weightwire-store", daemon=True)
+            threading.Thread(target=self._keep_up, args=[job], name="weightwire-store", daemon=True)
             for job in (self._pulse, self._follow, self._expire, self._delete)
         ]
         for thread in self._threads:
@@ -65,6 +65,16 @@ class Upkeep:
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
         self._backend.close()
+
+    def _keep_up(self, job: Callable[[], None]) -> None:
+        """A thread that a client library's bug ended would leave the store dead, and silent."""
+        while not self._closed.is_set():
+            try:
+                return job()
+            except Exception as error:
+                log.exception("The store has met a fault")
+                self.presence.fail(StoreError(f"it has met a fault ({type(error).__name__})"))
+            self._closed.wait(_RETRY_SECONDS[1])
 
     def _follow(self) -> None:
         pause = _RETRY_SECONDS[0]
@@ -84,7 +94,8 @@ class Upkeep:
                             self.pulse_now()
             except StoreError as error:
                 self.presence.fail(error)
-            self._is_following = False
+            finally:
+                self._is_following = self._is_following and self._closed.is_set()
             if time.monotonic() - began > _RETRY_SECONDS[1]:
                 pause = _RETRY_SECONDS[0]
             if self._closed.wait(random.uniform(pause / 2, pause)):
