@@ -51,13 +51,13 @@ spec:
       {{- include "weightwire.pod" $ | nindent 6 }}
       serviceAccountName: {{ $name }}-seeds
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 330 # It waits up to `timeout` for the readers that it has.
+      terminationGracePeriodSeconds: 330 # Longer than it waits for the readers that it has.
       nodeSelector: {{ .nodeSelector | default $.Values.nodeSelector | toJson }}
       tolerations: {{ .tolerations | default $.Values.tolerations | toJson }}
       containers:
         - name: seed
           {{- include "weightwire.container" $ | nindent 10 }}
-          args: {{ concat (list "seed" "--") .uris | toJson }}
+          args: {{ concat (list "seed" "--drain-timeout=300" "--") .uris | toJson }}
           env:
             - {name: WEIGHTWIRE_SERVER, value: "{{ include "weightwire.host" $ }}:8001"}
             - {name: WEIGHTWIRE_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
