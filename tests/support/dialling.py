@@ -1,6 +1,7 @@
 """What a reader may meet at an address, all on loopback, and ways to make it dial there."""
 
 import itertools
+import select
 import socket
 import struct
 import threading
@@ -94,23 +95,25 @@ def procrastinate(front, sock):
         channel.send(Reply(not_yet=Progress(receiving=True)))
 
 
-def forward_to(address, after=lambda: None):
+def forward_to(address, after=lambda: None, change=lambda data: data):
+    """`change` is given what passes, either way."""
+
     def forward(front, sock):
         after()
         with socket.create_connection(parse_address(address)) as other:
-            back = threading.Thread(target=_copy, args=(other, sock), daemon=True)
+            back = threading.Thread(target=_copy, args=(other, sock, change), daemon=True)
             back.start()
-            _copy(sock, other)
+            _copy(sock, other, change)
             back.join()
 
     return forward
 
 
-def _copy(source, sink):
+def _copy(source, sink, change):
     with suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(1 << 18):
-            sink.sendall(data)
+            sink.sendall(change(data))
     with suppress(OSError):
         sink.shutdown(socket.SHUT_RDWR)
 
@@ -118,6 +121,24 @@ def _copy(source, sink):
 def _greet(sock):
     nonce = bytes(greeting.NONCE_BYTES)
     sock.sendall(greeting.GREETING.pack(greeting.MAGIC, greeting.PROTOCOL_VERSION, nonce))
+
+
+def loiter(stack, address, count, first_words=b"", source="127.0.0.1"):
+    """Connections that say this much, and then nothing."""
+    socks = []
+    for _ in range(count):
+        sock = socket.create_connection(parse_address(address), 20, (source, 0))
+        socks.append(stack.enter_context(sock))
+        with suppress(ConnectionError):
+            sock.sendall(first_words)
+    return socks
+
+
+def still_open(socks):
+    poll = select.poll()
+    for sock in socks:
+        poll.register(sock, select.POLLRDHUP)
+    return len(socks) - len(poll.poll(0))
 
 
 def address_of(client):

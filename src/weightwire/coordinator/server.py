@@ -19,11 +19,13 @@ from weightwire.coordinator.access.callers import Caller
 from weightwire.coordinator.access.door import Door
 from weightwire.coordinator.access.grants import Signer
 from weightwire.coordinator.calls import STOPPING, Calls, waits_of
+from weightwire.coordinator.crowd import Crowd
 from weightwire.coordinator.directory import Directory
-from weightwire.coordinator.limits import MAX_CALLS, OPTIONS
+from weightwire.coordinator.limits import MAX_CALLS, options_for, room_for_connections
 from weightwire.coordinator.meter import Meter
 from weightwire.coordinator.mounts import Extension, Mount
 from weightwire.coordinator.permits import Permits
+from weightwire.coordinator.reception import Reception
 from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import Store, StoreError
 from weightwire.coordinator.threads import DaemonPool
@@ -100,14 +102,16 @@ class Coordinator:
         self._mounts = mounts = [Mount(SERVICE, directory, permits)]
         mounts += extension.mounts if extension else []
         longest = max(mount.service.max_request_bytes for mount in mounts)
-        options = (*OPTIONS, ("grpc.max_receive_message_length", longest))
+        room, reception = room_for_connections(), Reception()
+        options = (*options_for(room), ("grpc.max_receive_message_length", longest))
         self._pool = opened.enter_context(DaemonPool())
-        self._server = grpc.server(self._pool, options=options, maximum_concurrent_rpcs=MAX_CALLS)
+        self._server = grpc.server(self._pool, None, [reception], options, MAX_CALLS)
         self._mount(mounts)
         try:
             bound = bound._replace(port=tls.add_port(settings, self._server, bound))
         except RuntimeError:
             raise InvalidInput(f"Cannot listen on {bound}: choose another address") from None
+        self._crowd = opened.enter_context(closing(Crowd(bound, room, reception.end_the_late)))
         opened.callback(self._drain)
         self._server.start()
         self.listening_on, self.address = str(bound), str(_to_dial(bound))
@@ -139,7 +143,10 @@ class Coordinator:
     ) -> Iterator[Caller | None]:
         with self._meter.counting(call), self._calls.during(context, may_wait=call in waits):
             try:
-                yield None if is_open else self._door.identify(context.invocation_metadata())
+                caller = None if is_open else self._door.identify(context.invocation_metadata())
+                if caller is not None:
+                    self._crowd.vouch_for(context.peer())
+                yield caller
             except StoreError as error:
                 why = f"The store is not working: {error}" if self._is_serving else STOPPING
                 raise Status(grpc.StatusCode.UNAVAILABLE, why) from None
