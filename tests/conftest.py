@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import tempfile
 import uuid
 from contextlib import ExitStack
 from functools import partial
@@ -50,18 +51,29 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if transport := config.getoption("--over"):
+    if (transport := config.getoption("--over")) == "tls":
+        from tests.support.certificates import Authority, as_variables  # Not in every environment.
+
+        config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
+        os.environ.update(as_variables(Authority(Path(folder.name)).settings(mutual=True)))
+        os.environ["WEIGHTWIRE_TRANSPORT"] = "tcp"
+    elif transport:
         os.environ["WEIGHTWIRE_TRANSPORT"] = transport
 
 
 def pytest_collection_modifyitems(config, items):
-    """`--over` leaves out the cases that have already run on every transport, or name their own."""
-    if config.getoption("--over"):
-        items[:] = [
-            item
-            for item in items
-            if "transport" not in item.fixturenames and not item.get_closest_marker("own_transport")
-        ]
+    """`--over` leaves out the cases that have already run on every transport, or name their own.
+
+    `--over tls` keeps their cases for `tcp`.
+    """
+
+    def is_kept(item):
+        if "transport" in item.fixturenames:
+            return over == "tls" and item.callspec.params["transport"] == "tcp"
+        return not item.get_closest_marker("own_transport")
+
+    if over := config.getoption("--over"):
+        items[:] = filter(is_kept, items)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,12 +7,15 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import grpc
 import pytest
 
 import weightwire as ww
 from tests.modelexpress.support.servers import Calls, code_of, embedded
+from tests.support.certificates import NAME as TLS_NAME
+from tests.support.certificates import Authority
 from tests.support.hub import use_in_this_process
 from tests.support.waiting import eventually
 from weightwire.modelexpress.protocol import model_pb2 as pb
@@ -551,3 +554,16 @@ def test_only_the_operators_origins_are_read_even_from_the_cache(serve, push, hu
     assert not hub.requests
     downloaded(calls)
     assert streamed(calls) == expected
+
+
+@pytest.mark.parametrize("trusts_itself", [True, False])
+def test_files_are_served_over_tls(serve, push, tmp_path, trusts_itself):
+    (commit, files), ca = push(), Authority(tmp_path)
+    settings = ca.settings(mutual=True) | {"tls_name": TLS_NAME} if trusts_itself else ca.issue()
+    plain = serve(**settings)
+    assert code_of(plain.ListModelFiles, model_name=NAME) == "UNAVAILABLE"
+    cert, key = (Path(path).read_bytes() for path in ca.issue().values())
+    credentials = grpc.ssl_channel_credentials(Path(ca.path).read_bytes(), key, cert)
+    with Calls(plain.address, credentials=credentials) as calls:
+        assert downloaded(calls) == commit
+        assert streamed(calls) == (commit, files)

@@ -35,6 +35,8 @@ def has_rdma() -> bool:
 
 def may_use_rdma(settings: Settings) -> bool:
     """With no token NIXL is kept to loopback, unless the user has given UCX its devices."""
+    if settings.requires_tls:  # RDMA is not encrypted.
+        return False
     return has_rdma() and bool(
         settings.token or settings.insecure or "UCX_NET_DEVICES" in os.environ
     )
@@ -42,6 +44,8 @@ def may_use_rdma(settings: Settings) -> bool:
 
 def why_no_rdma(settings: Settings) -> str:
     """If this machine has RDMA ports that the user has not ruled out, and uses none of them."""
+    if settings.requires_tls:
+        return ""
     if has_rdma() and not may_use_rdma(settings):
         return "NIXL is kept to loopback: set `token`, or `insecure`"
     return _why_no_port_works()

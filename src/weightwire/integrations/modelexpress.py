@@ -23,6 +23,7 @@ from weightwire.modelexpress.reading.pulls import pull_replica, pull_version
 from weightwire.modelexpress.reading.replica import MODEL_PREFIX
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import MAX_RANKS, check_count, check_text
+from weightwire.settings import Settings
 from weightwire.transfer.given import require_torch
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.job import Options
@@ -83,6 +84,7 @@ def pull(
     """Fill `into` from a stock trainer's version, given its uid, or from a stock replica."""
     if not isinstance(client, Client):
         raise InvalidInput(f"Expected the Client that connect() gives, not {type(client).__name__}")
+    _require_no_tls(client._node.settings)
     node, options = client._node, Options(cast, staged, serve, client._seconds(timeout))
     with operation("pull", "discovery", Name()) as clock:
         if not isinstance(source, Identity):
@@ -119,6 +121,7 @@ def offer(
             f"Expected the Holding of a publish or a pull, not {type(holding).__name__}"
         )
     node, served = holding._serving()
+    _require_no_tls(node.settings)
     defaults, device = peer_defaults(), device_id_of(served.memory)
     if not isinstance(target, Identity):
         _only_for("an Identity", model=model, rank=rank, central=central, serverless=serverless)
@@ -153,6 +156,14 @@ def tensors(model: object) -> "dict[str, torch.Tensor]":
     from weightwire.modelexpress.protocol.naming import stock_named
 
     return stock_named(model)
+
+
+def _require_no_tls(settings: Settings) -> None:
+    if settings.requires_tls:
+        raise InvalidInput(
+            "Stock ModelExpress peers move weights over NIXL, which is not encrypted, and TLS is "
+            "required here: use a client with no `tls_*` setting for them"
+        )
 
 
 def _expected_of(served: Offer, model: object) -> Manifest:

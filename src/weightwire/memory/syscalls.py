@@ -33,7 +33,9 @@ def _bind(name: str, *argtypes: Any) -> Any:
 _sendmsg = _bind("sendmsg", c_int, c_void_p, c_int)
 _recvmsg = _bind("recvmsg", c_int, c_void_p, c_int)
 _preadv = _bind("preadv", c_int, c_void_p, c_int, c_int64)
-_process_vm_readv = _bind("process_vm_readv", c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong)
+_BETWEEN_PROCESSES = c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong
+_process_vm_readv = _bind("process_vm_readv", *_BETWEEN_PROCESSES)
+_process_vm_writev = _bind("process_vm_writev", *_BETWEEN_PROCESSES)
 _madvise = _bind("madvise", c_void_p, c_size_t, c_int)
 
 CAN_READ_PROCESSES = _process_vm_readv is not None
@@ -60,6 +62,10 @@ def read_file(fd: int, runs: Ints, position: int) -> int:
 
 def read_process(pid: int, runs: Ints, remote: Ints) -> int:
     return _call(_process_vm_readv, pid, *_vector(runs), *_vector(remote), 0)
+
+
+def write_process(pid: int, runs: Ints, remote: Ints) -> int:
+    return _call(_process_vm_writev, pid, *_vector(runs), *_vector(remote), 0)
 
 
 def total(runs: Ints) -> int:

@@ -3,16 +3,22 @@
 import logging
 import os
 import ssl
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple, NoReturn
 
 import certifi
 
+from weightwire import addresses
 from weightwire.errors import InvalidInput
+from weightwire.protocol import distrust
+from weightwire.protocol.distrust import Verdict
 from weightwire.rotating import Latest, read_small_file
 from weightwire.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_EXPIRED, _EARLY = "has expired", "is not yet valid"
 
 
 class Paths(NamedTuple):
@@ -31,7 +37,8 @@ class Certificates:
 
     def __init__(self, paths: Paths) -> None:
         self._paths, self.files = paths, _read(paths)
-        self._authorities, self.chain, key, self.client_authorities = self.files
+        authorities, self.chain, key, self.client_authorities = self.files
+        self.authorities = authorities or read_small_file(certifi.where())
         self.key = key or self.chain
         if key and not self.chain:
             self._refuse("tls_key", "it needs its certificate, in the `tls_cert` setting")
@@ -39,18 +46,11 @@ class Certificates:
             if data and name != "tls_key":
                 self._trust(_context(ssl.PROTOCOL_TLS_CLIENT), name, data)
         self._serving = {mutual: self._to_serve(mutual) for mutual in (True, False) if self.chain}
-        self._dialling = self.to_dial()
+        self.dialling = self.to_dial()
         if _read(paths) != self.files:  # OpenSSL opens them itself, and so may have seen others.
             raise InvalidInput("The files of the `tls_*` settings changed while they were read")
-
-    @cached_property
-    def authorities(self) -> bytes:
-        return self._authorities or read_small_file(certifi.where())
-
-    @cached_property
-    def dialling(self) -> ssl.SSLContext:
-        self._trust(self._dialling, "tls_ca", self.authorities)
-        return self._dialling
+        if self.chain and (fault := self._fault_in_dates()):
+            log.warning("The certificate in %r %s. Others will refuse it.", paths.tls_cert, fault)
 
     def serving(self, mutual: bool = True) -> ssl.SSLContext:
         if not self.chain:
@@ -61,12 +61,39 @@ class Certificates:
         return self._serving[mutual]
 
     def to_dial(self) -> ssl.SSLContext:
-        """A new context, which trusts nobody yet."""
+        """A new context. Raises `InvalidInput` if the files are being renewed."""
         context = _context(ssl.PROTOCOL_TLS_CLIENT)
-        context.hostname_checks_common_name = False
+        self._trust(context, "tls_ca", self.authorities)
         if self.chain:
             self._identify(context)
         return context
+
+    def fault(self) -> Verdict | None:
+        """Why anybody who asks for this process's certificate would refuse it."""
+        if not self.chain:
+            return distrust.NO_CERTIFICATE_HERE
+        dates = {_EXPIRED: distrust.EXPIRED_HERE, _EARLY: distrust.EARLY_HERE}
+        return dates.get(self._fault_in_dates())
+
+    def _fault_in_dates(self) -> str:
+        """`ssl` reads a certificate only in a handshake, so this has one with itself."""
+        context = _context(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        self._trust(context, "tls_cert", self.chain)
+        there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client, server = (
+            context.wrap_bio(back, there),
+            self.serving(False).wrap_bio(there, back, True),
+        )
+        try:
+            for end in (client, server, client):
+                with suppress(ssl.SSLWantReadError):
+                    end.do_handshake()
+        except ssl.SSLCertVerificationError as error:
+            faults = {distrust.EXPIRED: _EXPIRED, distrust.NOT_YET_VALID: _EARLY}
+            return faults.get(error.verify_code, "")
+        return ""
 
     def _to_serve(self, mutual: bool) -> ssl.SSLContext:
         context = _context(ssl.PROTOCOL_TLS_SERVER)
@@ -112,8 +139,34 @@ def current(settings: Settings) -> Certificates:
     return _watch(Paths.of(settings)).value
 
 
+def name_for(settings: Settings, host: str) -> str:
+    """What the certificate of whoever answers there must have."""
+    return (settings.tls_name or host).strip("[]").partition("%")[0].removesuffix(".")
+
+
+def name_for_holder(settings: Settings, host: str) -> str:
+    """A name in `peers` stands for the addresses that it leads to."""
+    names = list(dict.fromkeys(peer.host for peer in settings.peers))
+    if not settings.tls_name and host not in names:
+        host = next((name for name in names if len(names) == 1 or _leads_to(name, host)), host)
+    return name_for(settings, host)
+
+
+def _leads_to(name: str, ip: str) -> bool:
+    try:
+        return ip in addresses.resolve(name)
+    except OSError:
+        return False
+
+
 def check(settings: Settings) -> None:
     """For whoever starts: the files must be good now, whatever they once were."""
+    try:
+        addresses.parse_host(settings.tls_name or "none")
+    except ValueError as error:
+        raise InvalidInput(
+            f"The setting tls_name={settings.tls_name!r} is invalid: {error}"
+        ) from None
     if settings.requires_tls and _read(paths := Paths.of(settings)) != current(settings).files:
         _watch(paths).adopt(Certificates(paths))
 

@@ -11,9 +11,11 @@ import grpc
 
 from weightwire.addresses import Address
 from weightwire.errors import Conflict, InvalidInput, NotFound, Unauthorized, Unavailable
-from weightwire.protocol import tls
+from weightwire.protocol import certificates
+from weightwire.protocol.distrust import Verdict
 from weightwire.protocol.keyring import Keyring
-from weightwire.protocol.routes import Service, stubs
+from weightwire.protocol.line import Line
+from weightwire.protocol.routes import Service
 from weightwire.settings import Settings
 from weightwire.telemetry import printable
 
@@ -51,14 +53,14 @@ class Link:
         self._service = service.calls.name
         self._closed = threading.Event()
         self._servers = random.sample(settings.server, len(settings.server))
-        self._channels = [tls.open_channel(settings, at, CHANNEL_OPTIONS) for at in self._servers]
-        self._methods = [stubs(channel, service) for channel in self._channels]
+        certificates.check(settings)
+        self._lines = [Line(settings, at, service, CHANNEL_OPTIONS) for at in self._servers]
         self._in_use = 0
 
     def close(self) -> None:
         self._closed.set()
-        for channel in self._channels:
-            channel.close()
+        for line in self._lines:
+            line.close()
 
     def call(self, method: str, request: Any, patience: float | None, wait: float = 0) -> Any:
         """`patience` is how long it keeps trying. `None` is for a call that may fail.
@@ -70,6 +72,7 @@ class Link:
         if self._settings.archive and not self.has_answered and give_up <= began + BRIEFLY:
             give_up = began  # There may well be none, and no step should wait to find that out.
         pause, warned, count, at = 0.05, False, len(self._servers), self._in_use
+        verdicts: dict[Address, Verdict | None] = {}
         for attempt in itertools.count(1):
             now = time.monotonic()
             watching = min(max(began + wait - now, 0), MAX_WATCH_SECONDS)
@@ -80,7 +83,7 @@ class Link:
                 answering = min(answering, give_up - now - watching)
             try:
                 limit = watching + max(answering, MIN_ATTEMPT_SECONDS)
-                ask = self._methods[at][method]
+                ask = self._lines[at].method(method)
                 reply = ask(request, timeout=limit, metadata=self.keyring.headers())
                 self.has_answered, self._in_use = True, at
                 return reply
@@ -89,13 +92,15 @@ class Link:
                     raise
             except grpc.RpcError as error:
                 if not self._closed.is_set():
-                    is_over = attempt >= count and time.monotonic() >= give_up
-                    if not _is_lost(error) or is_over:
+                    server = self._servers[at]
+                    verdicts[server] = self._lines[at].distrust(error)
+                    is_hopeless = all(verdicts.values()) or time.monotonic() >= give_up
+                    if not _is_lost(error) or (attempt >= count and is_hopeless):
                         # In no variable, or it and this frame would keep the caller's alive.
-                        raise self._explain(error, self._servers[at]) from None
+                        raise self._explain(error, server, verdicts) from None
                     if not warned and time.monotonic() - began > _WARN_AFTER_SECONDS:
                         warned = True
-                        why = str(self._explain(error, self._servers[at]))
+                        why = str(self._explain(error, server, verdicts))
                         log.warning("%s. Trying for up to %.0f s.", why, give_up - began)
             at = (at + 1) % count
             rest = 0 if attempt % count else random.uniform(pause / 2, pause)
@@ -104,7 +109,9 @@ class Link:
             pause = min(2 * pause, 2.0) if rest else pause
         raise InvalidInput("This client is closed: make another with connect()")
 
-    def _explain(self, error: grpc.RpcError, server: Address) -> Exception:
+    def _explain(
+        self, error: grpc.RpcError, server: Address, verdicts: dict[Address, Verdict | None]
+    ) -> Exception:
         code, details = error.code(), printable(error.details() or "")
         who = f"The coordinator at {server}"
         if code == grpc.StatusCode.UNAUTHENTICATED:
@@ -128,6 +135,9 @@ class Link:
             )
         if details.startswith("The ") or not _is_lost(error):
             return Unavailable(f"{who} failed. {details}")
+        for distrusted, verdict in verdicts.items():
+            if verdict is not None:
+                return Unavailable(f"The coordinator at {distrusted} cannot be used, as {verdict}")
         # gRPC's own text nests several layers. The last says what happened.
         cause = "no reply" if code != grpc.StatusCode.UNAVAILABLE else details.rpartition(": ")[2]
         others = f", nor can any other of {self._settings.server}" * (len(self._servers) > 1)

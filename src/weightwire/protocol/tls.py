@@ -2,7 +2,7 @@
 
 import ssl
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -22,12 +22,18 @@ def server_context(settings: Settings, mutual: bool = True) -> ssl.SSLContext | 
 
 
 def open_channel(settings: Settings, address: Address, options: Options) -> grpc.Channel:
+    """It keeps the files as they are now, so a renewal needs another."""
     if not settings.requires_tls:
         return grpc.insecure_channel(f"dns:///{address}", options)
-    key, chain = _read(settings.tls_key or settings.tls_cert), _read(settings.tls_cert)
+    files = certificates.current(settings)
     if settings.tls_name:
-        options = (*options, ("grpc.ssl_target_name_override", settings.tls_name))
-    credentials = grpc.ssl_channel_credentials(_read(settings.tls_ca), key, chain)
+        name = certificates.name_for(settings, address.host)
+        options = (
+            *options,
+            ("grpc.ssl_target_name_override", f"[{name}]" if ":" in name else name),
+        )
+    identity = files.key or None, files.chain or None
+    credentials = grpc.ssl_channel_credentials(files.authorities, *identity)
     return grpc.secure_channel(f"dns:///{address}", credentials, options)
 
 
@@ -35,11 +41,22 @@ def add_port(settings: Settings, server: grpc.Server, address: Address) -> int:
     """Raises `RuntimeError` if it cannot listen there."""
     if not settings.requires_tls:
         return server.add_insecure_port(str(address))
-    pair = _read(settings.tls_key or settings.tls_cert) or b"", _read(settings.tls_cert) or b""
-    clients = _read(settings.tls_client_ca)
-    credentials = grpc.ssl_server_credentials([pair], clients, clients is not None)
+    certificates.check(settings)
+    served = certificates.current(settings)
+    served.serving()
+
+    def renewal() -> Any:
+        """gRPC asks before each handshake, and takes `None` for no change."""
+        nonlocal served
+        if (files := certificates.current(settings)) is served:
+            return None
+        return _configuration(served := files)
+
+    is_mutual = bool(settings.tls_client_ca)
+    credentials = grpc.dynamic_ssl_server_credentials(_configuration(served), renewal, is_mutual)
     return server.add_secure_port(str(address), credentials)
 
 
-def _read(path: str) -> bytes | None:
-    return Path(path).read_bytes() if path else None
+def _configuration(files: certificates.Certificates) -> grpc.ServerCertificateConfiguration:
+    pairs = [(files.key, files.chain)]
+    return grpc.ssl_server_certificate_configuration(pairs, files.client_authorities or None)

@@ -26,6 +26,7 @@ from weightwire.transfer.peer import PeerSource
 from weightwire.transfer.relay import Relay
 from weightwire.transfer.source import Stuck
 from weightwire.transport.channel import LinkError
+from weightwire.transport.tls import Distrusted
 
 log = logging.getLogger(__name__)
 
@@ -313,6 +314,8 @@ class Dialer:
         if _is_gone(history):
             history.untried, history.retriable = [], []
         history.retry_at = time.monotonic() + pause_after(history.attempts, self._node.settings)
+        if isinstance(error, Distrusted) and self._node.is_news(str(error)):
+            log.warning("Not reading from %s, as %s.", history.who, error)
         log.debug("%s over %s failed: %s", history.who, transport, error)
 
 

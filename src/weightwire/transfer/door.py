@@ -42,8 +42,11 @@ def _answer(channel: Channel, shop: Shop) -> None:
 def _answer_one_pull(channel: Channel, shop: Shop, nonce: bytes) -> bool:
     """Returns whether the reader may come back for another."""
     while True:
-        request: Open = channel.receive(Request, greeting.MAX_OPEN_BYTES).open
+        if not (asked := channel.receive(Request, greeting.MAX_OPEN_BYTES)).ByteSize():  # A knock.
+            asked = channel.receive(Request, greeting.MAX_OPEN_BYTES)
+        request: Open = asked.open
         key = _shared_key(request, shop.keyring, nonce)
+        channel.mark_known()
         relay = shop.relays.get(request.holder_id)
         if relay is None or relay.model != request.model or relay.settled.wait(WAIT_SECONDS):
             break

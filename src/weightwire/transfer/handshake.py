@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from weightwire.protocol import auth, greeting
+from weightwire.protocol import auth, distrust, greeting
 from weightwire.protocol.peer_pb2 import Open, Progress, Refusal, Reply, Request
 from weightwire.settings import Settings
 from weightwire.telemetry import printable
 from weightwire.transport.channel import Channel, LinkError
 from weightwire.transport.tcp import dial_tcp
+from weightwire.transport.tls import Distrusted
 
 _MAX_FIRST_REPLY_BYTES = 16 << 20  # An inventory has a record, with its metadata, for each holding.
 
@@ -46,7 +47,12 @@ def ask(
 
 def hear_greeting(channel: Channel) -> bytes:
     """Returns the holder's nonce."""
-    magic, version, nonce = greeting.GREETING.unpack(channel.receive_bytes(greeting.GREETING.size))
+    wait = min(greeting.KNOCK_AFTER_SECONDS, channel.patience / 10)
+    if not channel.is_encrypted and not channel.has_news(wait):
+        channel.send_bytes(greeting.KNOCK)
+    if (heard := channel.receive_bytes(greeting.GREETING.size)) == greeting.NEEDS_TLS:
+        raise Distrusted(distrust.PLAIN_HERE)
+    magic, version, nonce = greeting.GREETING.unpack(heard)
     if magic != greeting.MAGIC:
         raise LinkError("what answers there is not a weightwire holder", lasting=True)
     if version != greeting.PROTOCOL_VERSION:
@@ -81,5 +87,5 @@ def run_errand(
         raise LinkError("it answered another question than was asked")
 
     kind = "draining" if errand.drain else "inventory"
-    with closing(dial_tcp(address, seconds)) as channel:
+    with closing(dial_tcp(address, seconds, settings)) as channel:
         return shake_hands(channel, hear_greeting(channel), keys, errand, kind, not_yet)

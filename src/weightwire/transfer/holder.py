@@ -7,18 +7,22 @@ from functools import partial
 from weightwire import addresses
 from weightwire.addresses import Address
 from weightwire.errors import InvalidInput, Unavailable
+from weightwire.protocol import tls
 from weightwire.settings import Settings
 from weightwire.transfer.door import serve_channel
 from weightwire.transfer.session import Shop
 from weightwire.transport.listener import Listener
 from weightwire.transport.local import listen_locally
+from weightwire.transport.tcp import tcp_channel
 
 
 class HolderServer(Listener):
     """Listens from the moment that it exists, so that its `address` is never a guess."""
 
     def __init__(self, shop: Shop) -> None:
-        host, tcp = bind(shop.settings)
+        settings = shop.settings
+        tls.server_context(settings)  # It may have no certificate to serve with.
+        host, tcp = bind(settings)
         self.ip, port = tcp.getsockname()[:2]
         self.address = str(Address(host, port))
         self.local_socket = ""
@@ -26,7 +30,8 @@ class HolderServer(Listener):
         if shop.transports["local"].why_unusable() is None:
             self.local_socket, local = listen_locally()
             sockets.append(local)
-        super().__init__(sockets, partial(serve_channel, shop=shop), shop.settings.stall_timeout)
+        answer, wrap = partial(serve_channel, shop=shop), partial(tcp_channel, settings=settings)
+        super().__init__(sockets, answer, settings.stall_timeout, wrap)
 
 
 def bind(

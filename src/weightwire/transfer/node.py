@@ -18,6 +18,7 @@ from weightwire.layout.manifest import MAX_SHARDS, Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import BufferPool
 from weightwire.memory.device_buffers import DevicePools
+from weightwire.protocol import certificates
 from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.link import Link
@@ -54,6 +55,7 @@ _REMINDER_SECONDS = 600
 class Node:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        certificates.check(settings)
         self.archive = Archive(settings.archive) if settings.archive else None
         self.transports = make_transports(settings, ports_for)
         if (chosen := self.transports.get(settings.transport)) and (why := chosen.why_unusable()):

@@ -22,6 +22,7 @@ from weightwire.settings import Settings
 from weightwire.transfer.handshake import is_about_token, run_errand
 from weightwire.transfer.offer import Offer
 from weightwire.transport.channel import LinkError
+from weightwire.transport.tls import Distrusted
 
 _GRACE_SECONDS = 0.05  # For the others to answer, once one has what we want.
 _MAX_ADDRESSES = 256
@@ -104,6 +105,10 @@ def _refuse(verb: str) -> NoReturn:
     )
 
 
+def _is_refusal(error: LinkError) -> bool:
+    return is_about_token(error) or isinstance(error, Distrusted)
+
+
 class _Search:
     """A thread for each name and each address, so that one that stalls holds up no other."""
 
@@ -137,7 +142,7 @@ class _Search:
         errors = self._errors.values()
         with self._lock:
             all_failed = not self._unresolved and len(errors) >= len(self._asked)
-            refused = all_failed and all(map(is_about_token, errors))
+            refused = all_failed and all(map(_is_refusal, errors))
             idle = not self._busy
         return time.monotonic() >= self._deadline or idle or (refused and not self._answered)
 
@@ -183,6 +188,8 @@ class _Search:
         why = f"0 of {len(stories)} peers answered: {first_few(stories, separator='; ')}"
         if self._errors and all(map(is_about_token, self._errors.values())):
             return Unauthorized(f"{why}: give every process the same WEIGHTWIRE_TOKEN")
+        if self._errors and all(map(_is_refusal, self._errors.values())):
+            return Unavailable(why)
         return Unavailable(f"{why}: check the `peers` setting, and the holders' `port`")
 
     def _start(self, address: Address, *, resolved: bool) -> None:

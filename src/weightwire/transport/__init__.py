@@ -13,4 +13,4 @@ def make_transports(
 ) -> dict[str, Transport]:
     """One of each, for one client. None does any work before it is used."""
     nixl = NixlTransport(settings, ports_for)
-    return {t.name: t for t in (TcpTransport(settings.max_upload_rate), LocalTransport(), nixl)}
+    return {t.name: t for t in (TcpTransport(settings), LocalTransport(), nixl)}

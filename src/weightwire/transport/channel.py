@@ -37,6 +37,19 @@ class LinkError(Exception):
         self.lasting = lasting  # Trying the same way again will not help.
 
 
+class Silence:
+    """How long a transfer has gone without real progress."""
+
+    def __init__(self, patience: float, done: int = 0) -> None:
+        self._patience, self._heard, self._done = patience, time.monotonic(), done
+
+    def check(self, done: int) -> None:
+        if done - self._done >= _PROGRESS_BYTES:
+            self._heard, self._done = time.monotonic(), done
+        elif time.monotonic() - self._heard >= self._patience:
+            raise LinkError(f"it was silent for {self._patience:.3g} s")
+
+
 def close_in_children(sock: socket.socket) -> socket.socket:
     """A forked child's copy would keep a port taken, and hide our death from the peer."""
     _sockets.add(sock)
@@ -54,9 +67,12 @@ os.register_at_fork(after_in_child=_close_inherited)
 class Channel:
     """Used by one thread at a time, except that any thread may `abort` it."""
 
+    is_encrypted = False
+
     def __init__(self, sock: socket.socket, patience: float) -> None:
         self.socket = close_in_children(sock)
         self.aborted = False
+        self.mark_known: Callable[[], None] = lambda: None  # Tells a listener of a good proof.
         sock.settimeout(None)
         self.set_patience(patience)
 
@@ -92,8 +108,7 @@ class Channel:
 
     def receive_bytes(self, count: int, patience: float | None = None) -> bytes:
         view = np.empty(count, dtype=np.uint8).data  # Untouched until bytes arrive.
-        receive = self.socket.recv_into
-        self._move(lambda at: receive(view[at:], 0, socket.MSG_WAITALL), count, patience)
+        self._fill(view, patience)
         return view.tobytes()
 
     def receive_into(self, runs: Ints) -> None:
@@ -122,6 +137,10 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
 
+    def _fill(self, view: memoryview, patience: float | None) -> None:
+        receive = self.socket.recv_into
+        self._move(lambda at: receive(view[at:], 0, socket.MSG_WAITALL), len(view), patience)
+
     def _move_runs(self, call: Callable[[int, Ints], int], runs: Ints) -> None:
         self._move(
             lambda at: call(self.socket.fileno(), syscalls.skip(runs, at) if at else runs),
@@ -130,9 +149,7 @@ class Channel:
 
     def _move(self, step: Callable[[int], int], count: int, patience: float | None = None) -> None:
         """`step` is told how many bytes have moved, and moves some more."""
-        patience = patience or self.patience
-        done = done_when_heard = 0
-        heard = time.monotonic()
+        done, silence = 0, Silence(patience or self.patience)
         while done < count:
             try:
                 if not (moved := step(done)):
@@ -141,9 +158,5 @@ class Channel:
                 moved = 0
             except OSError as error:
                 raise LinkError(f"the connection failed: {error.strerror}") from None
-            if (done := done + moved) == count:
-                return
-            if done - done_when_heard >= _PROGRESS_BYTES:
-                heard, done_when_heard = time.monotonic(), done
-            elif time.monotonic() - heard >= patience:
-                raise LinkError(f"it was silent for {patience:.3g} s")
+            if (done := done + moved) < count:
+                silence.check(done)

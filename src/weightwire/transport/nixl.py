@@ -55,6 +55,8 @@ class NixlTransport(Transport):
         self._told: weakref.WeakKeyDictionary[Channel, NixlAgent] = weakref.WeakKeyDictionary()
 
     def why_unusable(self) -> str | None:
+        if self._settings.requires_tls:
+            return "NIXL is not encrypted, and TLS is required: use `auto`, `tcp` or `local`"
         if installed_package() is None:
             return "NIXL is not installed: add the `nixl-cu12` or `nixl-cu13` extra"
         return None
@@ -78,7 +80,7 @@ class NixlTransport(Transport):
         return min(max(usable_cores(), 2), _MAX_LANES)
 
     def dial(self, holder: Holder, patience: float) -> Channel:
-        return dial_tcp(holder.address, patience)
+        return dial_tcp(holder.address, patience, self._settings)
 
     def send(self, channel: Channel, data: Data, window: Window) -> None:
         agent = self._agent_for(window.memory, serves=True)

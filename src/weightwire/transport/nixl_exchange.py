@@ -24,7 +24,7 @@ _NO_LINGER = struct.pack("ii", 1, 0)
 
 
 def fetch_metadata(address: str, patience: float) -> bytes:
-    with closing(dial_tcp(address, patience)) as channel:
+    with closing(dial_tcp(address, patience, None)) as channel:
         _send(channel, _ASK)
         if not (reply := _receive(channel, MAX_METADATA_BYTES)).startswith(_GIVE):
             raise LinkError("what answers at its metadata port is not NIXL", lasting=True)
@@ -44,6 +44,7 @@ class MetadataListener(Listener):
         super().__init__([sock], self._hand_out, patience)
 
     def _hand_out(self, channel: Channel) -> None:
+        channel.mark_known()  # It checks no token, and NIXL keeps its connections idle.
         try:
             while channel.has_news(self._idle_seconds):
                 if _receive(channel, _MAX_REQUEST_BYTES) != _ASK:

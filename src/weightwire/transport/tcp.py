@@ -1,4 +1,7 @@
-"""`tcp`: the bytes follow the reply on the channel, from tensor to tensor with no copy between."""
+"""`tcp`: the bytes follow the reply on the channel, from tensor to tensor with no copy between.
+
+When the settings require TLS, that channel is a `TlsChannel`.
+"""
 
 import socket
 
@@ -6,11 +9,14 @@ from weightwire.addresses import parse_address
 from weightwire.layout.columns import Ints
 from weightwire.memory.landing import Landing
 from weightwire.memory.window import Window
+from weightwire.protocol import certificates
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Data, Reply
+from weightwire.settings import Settings
 from weightwire.transport.base import Transport
 from weightwire.transport.channel import Channel, LinkError
 from weightwire.transport.throttle import Throttle
+from weightwire.transport.tls import TlsChannel
 
 # One flow rarely fills a real link, and a holder whose GIL is busy answers each one late.
 _STREAMS = 4
@@ -25,14 +31,15 @@ class TcpTransport(Transport):
     name = "tcp"
     one_sided = False
 
-    def __init__(self, max_upload_rate: int) -> None:
-        self._throttle = Throttle(max_upload_rate) if max_upload_rate else None
+    def __init__(self, settings: Settings) -> None:
+        self._settings, rate = settings, settings.max_upload_rate
+        self._throttle = Throttle(rate) if rate else None
 
     def lanes(self) -> int:
         return _STREAMS
 
     def dial(self, holder: Holder, patience: float) -> Channel:
-        return dial_tcp(holder.address, patience)
+        return dial_tcp(holder.address, patience, self._settings)
 
     def send(self, channel: Channel, data: Data, window: Window) -> None:
         self.send_with(channel, Reply(data=data), window.runs)
@@ -50,9 +57,10 @@ class TcpTransport(Transport):
             channel.receive_into(landing.window.runs[part])
 
 
-def dial_tcp(address: str, patience: float) -> Channel:
+def dial_tcp(address: str, patience: float, settings: Settings | None) -> Channel:
+    """`settings` is `None` only for a protocol that has no TLS."""
     try:
-        sock = socket.create_connection(parse_address(address), timeout=patience)
+        sock = socket.create_connection(target := parse_address(address), timeout=patience)
     except ValueError as error:
         raise LinkError(f"its address is malformed: {error}", lasting=True) from None
     except OSError as error:
@@ -60,16 +68,25 @@ def dial_tcp(address: str, patience: float) -> Channel:
         kind = NobodyListens if isinstance(error, ConnectionRefusedError) else LinkError
         raise kind(f"it cannot be dialled: {cause}") from None
     try:
-        return tcp_channel(sock, patience)
+        return tcp_channel(sock, patience, settings, target.host)
     except OSError as error:
         sock.close()
         raise LinkError(f"the connection failed: {error.strerror}") from None
 
 
-def tcp_channel(sock: socket.socket, patience: float) -> Channel:
+def tcp_channel(
+    sock: socket.socket, patience: float, settings: Settings | None = None, dialled: str = ""
+) -> Channel:
+    """The listening end has dialled no host."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Small buffers stay in the CPU's cache. A real link needs the kernel's own tuning instead.
     if sock.getpeername()[0] == sock.getsockname()[0]:
         for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
             sock.setsockopt(socket.SOL_SOCKET, option, _SAME_HOST_BUFFER_BYTES)
-    return Channel(sock, patience)
+    if settings is None or not settings.requires_tls:
+        return Channel(sock, patience)
+    files = certificates.current(settings)
+    if dialled:
+        name = certificates.name_for_holder(settings, dialled)
+        return TlsChannel(sock, patience, files.dialling, name)
+    return TlsChannel(sock, patience, files.serving(), None)

@@ -25,10 +25,13 @@ ON_THE_SERVER += (services.OVERVIEW,)
 class Calls:
     """A bare gRPC client, with no retries: `calls.ListSources(limit=1)`."""
 
-    def __init__(self, address, of=ON_THE_SERVER, headers=()):
+    def __init__(self, address, of=ON_THE_SERVER, headers=(), credentials=None):
         self.address, self.headers = address, headers
         options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
-        self.channel = grpc.insecure_channel(address, options)
+        if credentials is None:
+            self.channel = grpc.insecure_channel(address, options)
+        else:
+            self.channel = grpc.secure_channel(address, credentials, options)
         self._stubs = {name: s for each in of for name, s in stubs(self.channel, each).items()}
         self._requests = {
             call.name: call.input_type._concrete_class for each in of for call in each.calls.methods

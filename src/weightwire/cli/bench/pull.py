@@ -69,7 +69,8 @@ def _possible(run: Run) -> list[str]:
         names.append(_REGISTERING)
     if lacking := [host.ip for host in (rig.there, rig.here) if not host.nixl]:
         where = f" on {' or '.join(dict.fromkeys(lacking))}" if rig.paired else ""
-        run.notes.append(f"NIXL is not installed{where}, so its cases are left out")
+        why = "is not encrypted" if rig.settings.requires_tls else f"is not installed{where}"
+        run.notes.append(f"NIXL {why}, so its cases are left out")
         names = [name for name in names if not _uses_nixl(name)]
     if not rig.paired and importlib.util.find_spec("safetensors") is None:
         run.notes.append("safetensors is not installed, so `load` is left out")

@@ -54,7 +54,7 @@ def check_crossings(
             address = checked_address("--peer", peer)
             require_device(device)
             with leading(address, "doctor", device, settings) as rig:
-                for finding in _Crossings(rig, settings.transport).check():
+                for finding in _Crossings(rig, settings).check():
                     findings.append(finding)  # One by one, to keep them if the peer is lost.
                 rig.finish(list(map(dataclasses.astuple, findings)))
     except PairError as error:
@@ -63,8 +63,8 @@ def check_crossings(
 
 
 class _Crossings:
-    def __init__(self, rig: Rig, setting: str) -> None:
-        self._rig, self._setting = rig, setting
+    def __init__(self, rig: Rig, settings: Settings) -> None:
+        self._rig, self._settings = rig, settings
         self._hosts = rig.there, rig.here
         self._ends: list[End] = []
 
@@ -81,6 +81,8 @@ class _Crossings:
         check = f"peer {transport}"
         if transport == "local" and not self._rig.shares_loopback:
             return Finding(check, "skip", "It works only within one host and network namespace")
+        if transport == "nixl" and self._settings.requires_tls:
+            return Finding(check, "skip", "NIXL is not encrypted, and TLS is required")
         if transport == "nixl" and (lacking := [h.ip for h in self._hosts if not h.nixl]):
             detail = f"NIXL is not installed on {' or '.join(dict.fromkeys(lacking))}"
             if not any(host.rdma for host in self._hosts):
@@ -100,7 +102,7 @@ class _Crossings:
         except EndFailed as error:
             self._rig.stop_all()  # So that what this left behind is not blamed on the next.
             self._ends = []
-            if transport in ("tcp", self._setting):
+            if transport in ("tcp", self._settings.transport):
                 return found("fail", str(error))
             return found("warn", f"{error}. `auto` would use tcp")
         if any(pull["sha256"] != sent for pull in pulls):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from weightwire.addresses import Address, is_loopback, route_to
 from weightwire.cli.doctor.finding import Finding
 from weightwire.errors import InvalidInput, Unauthorized, Unavailable, WeightwireError
+from weightwire.protocol import certificates
 from weightwire.protocol.coordinator_pb2 import HeartbeatRequest, Name
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.keyring import tokens_of
@@ -15,6 +16,7 @@ from weightwire.settings import Settings
 from weightwire.transfer.handshake import is_about_token, run_errand
 from weightwire.transfer.node import Node
 from weightwire.transport.channel import LinkError
+from weightwire.transport.tls import Distrusted
 
 _NO_MODEL = "weightwire doctor"
 _SHORTEST_SAFE_TOKEN = 16
@@ -23,6 +25,10 @@ _MAKE_A_TOKEN = "set WEIGHTWIRE_TOKEN on every process, to the output of `openss
 
 def check_network(settings: Settings) -> list[Finding]:
     """`settings.server` is dialled only if the user named it."""
+    try:
+        certificates.check(settings)
+    except InvalidInput as error:
+        return [_failure("tls", error, "correct the `tls_*` settings")]
     if settings.peers:
         reached = [_check_peer(peer, settings) for peer in settings.peers]
     elif settings.server is Settings.server:  # The very default, and not an equal address.
@@ -43,7 +49,7 @@ def _check_coordinator(settings: Settings) -> Finding:
         return _failure("token", error, "set WEIGHTWIRE_TOKEN to the coordinator's")
     except (Unavailable, InvalidInput) as error:
         return _failure("coordinator", error, "see the coordinator's log")
-    return Finding("coordinator", "ok", f"{settings.server} answers")
+    return Finding("coordinator", "ok", f"{settings.server} answers{_how(settings)}")
 
 
 def _ask_coordinator(settings: Settings) -> None:
@@ -62,6 +68,8 @@ def _coordinator_admits_anyone(settings: Settings) -> bool:
 def _check_peer(peer: Address, settings: Settings) -> Finding:
     try:
         _greet(str(peer), settings)
+    except Distrusted as error:
+        return Finding("tls", "fail", f"At {peer}, {error.verdict.cause}", error.verdict.way_out)
     except LinkError as error:
         if is_about_token(error):
             fix = "set WEIGHTWIRE_TOKEN to the one that it runs with"
@@ -69,7 +77,11 @@ def _check_peer(peer: Address, settings: Settings) -> Finding:
         # Only a warning, because the first replica of a fleet has no peer yet.
         fix = "start it, or correct the `peers` setting (WEIGHTWIRE_PEERS)"
         return Finding("peers", "warn", f"{peer} does not answer, as {error}", fix)
-    return Finding("peers", "ok", f"{peer} answers")
+    return Finding("peers", "ok", f"{peer} answers{_how(settings)}")
+
+
+def _how(settings: Settings) -> str:
+    return " over TLS" if settings.requires_tls else ""
 
 
 def _check_token(settings: Settings, accepted: bool) -> Finding:
@@ -89,6 +101,9 @@ def _check_token(settings: Settings, accepted: bool) -> Finding:
 
 def _check_address(settings: Settings) -> Finding:
     fix = "set `host` (WEIGHTWIRE_HOST) to an address of this machine that the others can reach"
+    if settings.requires_tls and not settings.tls_cert:
+        detail = "With no certificate, this process can read only with `serve=False`"
+        return Finding("tls", "warn", detail, "set `tls_cert` and `tls_key`")
     node = Node(replace(settings, transport="tcp", load_metrics_url=""))
     try:
         server, _ = node.listen()
@@ -96,6 +111,9 @@ def _check_address(settings: Settings) -> Finding:
             detail = f"Holders would advertise {server.address}, but {far} is not on loopback"
             return Finding("address", "fail", detail, fix)
         _greet(server.address, settings)
+    except Distrusted as error:
+        detail = f"Readers would not use a holder at {server.address}, as {error.verdict.cause}"
+        return Finding("tls", "fail", detail, error.verdict.way_out)
     except LinkError as error:
         detail = f"Holders would advertise an address that does not answer, as {error}"
         return Finding("address", "fail", detail, f"open its port in the firewall, or {fix}")

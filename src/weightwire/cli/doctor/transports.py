@@ -28,7 +28,7 @@ def check_transports(
         check, is_needed = f"transport {name}", name in ("tcp", settings.transport)
         if name in transports and (why := transports[name].why_unusable()):
             cause, _, way_out = why.partition(": ")
-            if is_needed or (name == "nixl" and has_rdma):
+            if is_needed or (name == "nixl" and has_rdma and not settings.requires_tls):
                 status: Status = "fail" if is_needed else "warn"
                 yield Finding(check, status, cause, way_out or "unset WEIGHTWIRE_TRANSPORT")
             else:

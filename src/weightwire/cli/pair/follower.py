@@ -24,7 +24,7 @@ def follow(
 ) -> Any:
     """Returns the results that the leader ends with."""
     with wait_for_leader(address, command, settings) as link:
-        here, there = introduce(link, command, device, settings.timeout)
+        here, there = introduce(link, command, device, settings)
         note(f"{there.ip} has joined.")
         listen = str(Address(here.ip, 0))
         with (

@@ -24,8 +24,9 @@ class Host:
     rdma: bool
 
     @classmethod
-    def this(cls, ip: str, device: str) -> "Host":
-        return cls(ip, device, network_id(), installed_package() is not None, has_rdma())
+    def this(cls, ip: str, device: str, settings: Settings) -> "Host":
+        nixl = installed_package() is not None and not settings.requires_tls
+        return cls(ip, device, network_id(), nixl, has_rdma())
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,11 @@ class Role:
         return Worker(self.target, env=self.env, arguments=dataclasses.asdict(site))
 
 
-def introduce(link: Link, command: str, device: str, seconds: float) -> tuple[Host, Host]:
+def introduce(link: Link, command: str, device: str, settings: Settings) -> tuple[Host, Host]:
     """This host, and the other."""
-    here = Host.this(link.our_ip, device)
+    here = Host.this(link.our_ip, device, settings)
     link.send("hello", command, here.device, here.network, here.nixl, here.rdma)
-    match link.receive(seconds):
+    match link.receive(settings.timeout):
         case ["hello", str(theirs), str(its_device), str(network), bool(nixl), bool(rdma)]:
             if theirs != command:
                 cause = f"{link.their_ip} runs {theirs!r}, and {link.our_ip} {command!r}"

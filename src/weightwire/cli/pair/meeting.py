@@ -10,11 +10,12 @@ from weightwire.addresses import Address
 from weightwire.cli.output import note
 from weightwire.cli.pair.link import Link, PairError
 from weightwire.errors import InvalidInput
-from weightwire.protocol import auth
-from weightwire.protocol.greeting import GREETING, NONCE_BYTES
+from weightwire.protocol import auth, certificates, distrust, tls
+from weightwire.protocol.greeting import GREETING, NEEDS_TLS, NONCE_BYTES
 from weightwire.settings import Settings
 from weightwire.transport.channel import Channel, LinkError
 from weightwire.transport.tcp import dial_tcp, tcp_channel
+from weightwire.transport.tls import Distrusted
 
 VERSION = 1
 """Of the messages, and of the roles' calls and results."""
@@ -36,6 +37,8 @@ def checked_address(flag: str, text: str) -> Address:
 
 def wait_for_leader(address: Address, command: str, settings: Settings) -> Link:
     """Whoever fails the handshake is turned away, and the wait goes on."""
+    certificates.check(settings)
+    tls.server_context(settings)  # It may have no certificate to serve with.
     with _listen(address, settings) as listener:
         bound = Address(*listener.getsockname()[:2])
         shown = f"THIS_HOST:{bound.port}" if addresses.is_wildcard(bound.host) else bound
@@ -49,7 +52,7 @@ def wait_for_leader(address: Address, command: str, settings: Settings) -> Link:
             except (TimeoutError, ConnectionError):
                 continue
             try:
-                channel = tcp_channel(sock, settings.dial_timeout)
+                channel = tcp_channel(sock, settings.dial_timeout, settings)
                 _admit(channel, settings.token)
                 return Link(channel, settings.stall_timeout)
             except (LinkError, OSError, PairError) as error:
@@ -60,6 +63,7 @@ def wait_for_leader(address: Address, command: str, settings: Settings) -> Link:
 
 def reach_follower(address: Address, command: str, settings: Settings) -> Link:
     way_out = f"run `weightwire {command} --listen HOST:PORT` there, and check the firewall"
+    certificates.check(settings)
     try:
         our_ip = addresses.route_to(address)
     except OSError as error:
@@ -73,6 +77,9 @@ def reach_follower(address: Address, command: str, settings: Settings) -> Link:
         return Link(channel, settings.stall_timeout)
     except (LinkError, OSError, PairError) as error:
         channel.close()
+        if isinstance(error, Distrusted):
+            cause, fix = error.verdict
+            raise PairError(f"Cannot work with {address}, as {cause}", fix) from None
         why, fix = (error.cause, error.fix) if isinstance(error, PairError) else (error, way_out)
         raise PairError(f"Cannot work with {address}, as {why}", fix) from None
 
@@ -93,7 +100,7 @@ def _dial(address: Address, settings: Settings, way_out: str) -> Channel:
     deadline, told = time.monotonic() + seconds, False
     while True:
         try:
-            return dial_tcp(str(address), min(settings.dial_timeout, seconds))
+            return dial_tcp(str(address), min(settings.dial_timeout, seconds), settings)
         except LinkError as error:
             if time.monotonic() >= deadline:
                 cause = f"Nobody answered at {address} in {seconds:.3g} s ({error})"
@@ -127,7 +134,9 @@ def _greet(channel: Channel) -> tuple[bytes, bytes]:
     """Our nonce, and theirs."""
     ours = secrets.token_bytes(NONCE_BYTES)
     channel.send_bytes(GREETING.pack(_MAGIC, VERSION, ours))
-    magic, version, theirs = GREETING.unpack(channel.receive_bytes(GREETING.size))
+    if (heard := channel.receive_bytes(GREETING.size)) == NEEDS_TLS or distrust.is_tls(heard):
+        raise Distrusted(distrust.PLAIN_HERE)
+    magic, version, theirs = GREETING.unpack(heard)
     if magic != _MAGIC:
         raise LinkError("it is not `weightwire bench` or `weightwire doctor`")
     if version != VERSION:

@@ -56,7 +56,8 @@ class Rig:
     def __init__(self, site: Site, here: Host, there: Host, link: Link | None) -> None:
         self.here, self.there, self.paired = here, there, link is not None
         self._site, self._link = site, link
-        self._patience = site.settings().timeout
+        self.settings = site.settings()
+        self._patience = self.settings.timeout
         self._deadline = math.inf
         self._ends: list[End] = []
         self._numbers = itertools.count()
@@ -172,7 +173,7 @@ def answer_of(worker: Worker) -> tuple[str | None, Any]:
 
 @contextmanager
 def alone(device: str, settings: Settings) -> Iterator[Rig]:
-    host = Host.this(_LOOPBACK, device)
+    host = Host.this(_LOOPBACK, device, settings)
     with (
         serve_privately() as coordinator,
         _rig(coordinator.address, host, host, None, settings) as rig,
@@ -183,7 +184,7 @@ def alone(device: str, settings: Settings) -> Iterator[Rig]:
 @contextmanager
 def leading(address: Address, command: str, device: str, settings: Settings) -> Iterator[Rig]:
     with reach_follower(address, command, settings) as link:
-        here, there = introduce(link, command, device, settings.timeout)
+        here, there = introduce(link, command, device, settings)
         match link.receive(settings.timeout):
             case ["coordinator", int(port)]:
                 server = str(Address(there.ip, port))
