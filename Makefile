@@ -11,6 +11,7 @@ READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 
 # The folders that need more than `make test` sets up, or more time than it has.
 APART = $(addprefix --ignore tests/,rl services cluster engines modelexpress fabric_lab libfabric transport/test_nixl.py)
+OVER_TLS = $(patsubst %,tests/transfer/test_%.py,faults relays resharding staged stream deltas)
 OVER_NIXL = $(patsubst %,tests/transfer/test_%.py,swarm steps faults relays resharding ranks holding staged stream casts snapshots)
 SHARING = tests/services/test_sharing.py
 
@@ -33,6 +34,7 @@ test-heavy: $(READY)
 # `make test` has the cases that take every transport. These are the rest, once more over NIXL.
 test-fabric: $(READY) .libfabric/ready
 	$(RUN) -m pytest -m "not gpu" -n 3 --over nixl $(OVER_NIXL)
+	$(RUN) -m pytest -m "not gpu and not heavy" -n 3 --over tls $(OVER_TLS)
 	$(RUN) -m pytest -m "not gpu" -n 3 tests/fabric_lab tests/transport/test_nixl.py
 	scripts/with_libfabric.sh $(RUN) -m pytest tests/libfabric
 

@@ -176,6 +176,7 @@ def test_relays_pass_on_the_encoded_form_while_they_read(connect, far, model, mo
     assert sorted(made) == sorted(set(made)), "a block was encoded twice"
 
 
+@pytest.mark.own_transport
 def test_a_far_reader_goes_round_a_near_one_that_took_whole_blocks(connect, far, model):
     trainers, near, distant = [connect(), connect()], connect(transport="local"), far()
     ours, theirs = blank_like(FIRST), blank_like(FIRST)
