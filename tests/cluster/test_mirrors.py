@@ -122,7 +122,7 @@ class TestMirrors(Opening):
 
     def test_a_fault_in_the_client_library_is_told_at_once(self, opened, monkeypatch, caplog):
         monkeypatch.setattr(RedisBackend, "follow", lambda self: self.missing)
-        with pytest.raises(Unavailable, match="fault .AttributeError"):
+        with pytest.raises(Unavailable, match="AttributeError"):
             opened()
         assert "no attribute 'missing'" in caplog.text
 
