@@ -10,16 +10,19 @@
   the other has only just begun. So one copy enters a rack, in whatever order its readers join.
 """
 
-import heapq
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from weightwire.addresses import is_private_to_host
-from weightwire.fabric.selectors import Prospect, selector_named
-from weightwire.fabric.topology import distance
+from weightwire.fabric.census import Census, Kind, distance_to, just_begun, yields_within
+from weightwire.fabric.census import is_complete as is_complete
+from weightwire.fabric.selectors import Floats, Prospects, selector_named
+from weightwire.layout.columns import Bools, Ints
 from weightwire.protocol.coordinator_pb2 import Holder
 
 FEEDS = 4
@@ -35,17 +38,13 @@ _PER_HOP = 0.01
 _PER_HOP_TOO_DEEP = 0.06
 _SUSPECT = 10.0
 
-_JUST_BEGUN = 1 / 8  # A reader that steps in starts from nothing, and the other must wait for it.
+_MANY_CANDIDATES = 128  # From here it pays to price one feed from each before the others.
 
 
 class Seat(NamedTuple):
     key: tuple[int, ...]
     picks: Picks
     moved: dict[str, Picks]  # New picks for the readers that it stepped in front of.
-
-
-def is_complete(member: Holder) -> bool:
-    return not member.HasField("reading")
 
 
 def may_read(reader: Holder, source: Holder) -> bool:
@@ -76,45 +75,92 @@ def suffices(reader: Holder, source: Holder) -> bool:
     return may_read(reader, source)
 
 
-def _measure_from(reader: Holder) -> Callable[[Holder], int]:
-    place, levels, machine = dict(reader.place), tuple(reader.reading.levels), reader.machine
-    return lambda source: distance(place, source.place, levels, source.machine == machine)
+class _Market:
+    """What each member would cost one reader."""
+
+    def __init__(self, census: Census, reader: Holder) -> None:
+        self._census, self._reader = census, reader
+        self.far = census.distances(reader)
+        self.used, takes_over = census.usage(reader, self.far)
+        # Where it would relay to those whom the source feeds, that sends no more than it does.
+        self._loads = np.where(takes_over, 0, census.loads)
+        self._depths, self._below = census.depths(), census.height(reader.id)
+
+    def costs(self, rows: Ints, more: Ints | int = 0) -> Floats:
+        """Of one feed from each, after `more` others."""
+        census, used, depth = self._census, self.used[rows] + more, self._depths[rows]
+        excess = depth + (1 + self._below - MAX_DEPTH)
+        prospects = Prospects(
+            self._reader,
+            census.ids[rows],
+            census.names[rows],
+            self.far[rows],
+            self._loads[rows],
+            np.minimum(used / FEEDS, 1),
+        )
+        costs: Floats = (
+            selector_named(self._reader.reading.selector)(prospects)
+            + _EXTRA_FEED * np.maximum(used + (1 - FEEDS), 0)
+            + _PER_HOP * depth
+            + (_TOO_DEEP + _PER_HOP_TOO_DEEP * excess) * ((depth > 0) & (excess > 0))
+        )
+        return costs + _SUSPECT * census.is_suspect[rows] if census.suspects else costs
+
+    def buy(self, rows: Ints, count: int) -> Picks:
+        """A feed never costs less than the one before it, so the cheapest come in order."""
+        if len(rows) > max(_MANY_CANDIDATES, count):
+            costs = self.costs(rows)
+            rows = rows[costs <= np.partition(costs, count - 1)[count - 1]]
+        rows, more = rows.repeat(count), np.arange(len(rows) * count) % count
+        best = np.lexsort((self._census.ids[rows], self.costs(rows, more)))[:count]
+        return dict(Counter(self._census.node_at(row).id for row in rows[best].tolist()))
 
 
 class Swarm:
-    """The holders and readers of one version, as somebody last saw them."""
+    """The holders and readers of one version, as somebody last saw them. One thread may choose."""
 
     def __init__(self, members: Iterable[Holder]) -> None:
         self.members = {member.id: member for member in members}
 
+    def put(self, member: Holder) -> None:
+        self._census.put(member)
+        self.members[member.id] = member
+
+    def note_load(self, member: Holder) -> None:
+        """Nothing else about it has changed since `put`."""
+        self._census.note_load(member)
+
+    def remove(self, member_id: str) -> None:
+        self._census.remove(member_id)
+        self.members.pop(member_id, None)
+
+    def readers(self) -> Iterator[Holder]:
+        """In the order of their keys."""
+        return self._census.readers()
+
     def seat(self, reader: Holder, ticket: int) -> Seat:
-        """Place a newcomer. Its `ticket` is positive, and larger than all before it."""
-        if picks := dict(reader.reading.sources):
-            return Seat((ticket,), picks, {})
-        picks = self.choose(reader, FEEDS, reader.reading.avoided)
-        latest = max((tuple(self.members[source].reading.key) for source in picks), default=())
-        key = (*latest, -ticket)  # Directly after its last source.
-        displaced = [
-            other
-            for source, count in picks.items()
-            if self._feeds_from(source) + count > FEEDS
-            for other in self._readers_of[source]
-            if self._can_step_before(reader, other, self.members[source])
-            and key < tuple(other.reading.key)
-        ]
-        if not displaced:
-            return Seat((ticket,), picks, {})
-        swarm, moved = self._with(reader, key, picks), {}
-        for other in {other.id: other for other in displaced}.values():
+        """Place a newcomer and list it. A `ticket` that is not the largest yet is raised."""
+        ticket = max(ticket, self._census.last_ticket + 1)
+        key: tuple[int, ...] = (ticket,)
+        displaced = {}
+        if not (picks := dict(reader.reading.sources)):
+            picks = self.choose(reader, FEEDS, reader.reading.avoided)
+            latest = max((self._census.nodes[source].key for source in picks), default=())
+            between = (*latest, -ticket)  # Directly after its last source.
+            if displaced := {other.id: other for other in self._displaced(reader, picks, between)}:
+                key = between
+        self.put(seated(reader, key, picks))
+        moved = {}
+        for other in displaced.values():
             kept = {s: n for s, n in other.reading.sources.items() if s not in picks}
-            moved[other.id] = swarm._fill_up(other, kept, other.reading.avoided)
-            swarm = swarm._with(other, tuple(other.reading.key), moved[other.id])
+            moved[other.id] = self._fill_up(other, kept, other.reading.avoided)
+            self.put(seated(other, other.reading.key, moved[other.id]))
         return Seat(key, picks, moved)
 
     def may_move(self, reader: Holder) -> bool:
         """Whether any newcomer could step in front of it."""
         sources = filter(None, map(self.members.get, reader.reading.sources))
-        return not reader.transports or any(map(_measure_from(reader), sources))
+        return not reader.transports or any(distance_to(reader, source) for source in sources)
 
     def repair(self, reader: Holder, picks: Picks, shunned: Collection[str]) -> Picks:
         """Replace the shunned. A lost relay's own sources come first: it no longer uses them."""
@@ -133,43 +179,61 @@ class Swarm:
         kept: Mapping[str, int] | None = None,
     ) -> Picks:
         """Sources for `count` more feeds. By default among those who have all that it wants."""
+        census = self._census
         if among is None:
-            among = (m for m in self.members.values() if suffices(reader, m))
-        measure = _measure_from(reader)
-        select = selector_named(reader.reading.selector)
-        below, suspects = self._heights.get(reader.id, 0), self._suspects
-
-        def cost(prospect: Prospect, used: int) -> float:
-            depth = self._depths[prospect.source.id]
-            excess = depth + 1 + below - MAX_DEPTH
-            return (
-                select(prospect._replace(use=min(used / FEEDS, 1)))
-                + _EXTRA_FEED * max(used + 1 - FEEDS, 0)
-                + _PER_HOP * depth
-                + (_TOO_DEEP + _PER_HOP_TOO_DEEP * excess if depth and excess > 0 else 0)
-                + _SUSPECT * (prospect.source.id in suspects)
-            )
-
-        candidates = [(s, measure(s)) for s in among if s.id not in shunned]
+            usable = self._usable(reader)
+        else:
+            usable = np.zeros(len(census), bool)
+            usable[census.rows_of(member.id for member in among)] = True
+        if shunned:
+            usable[census.rows_of(shunned)] = False
+        if not usable.any():
+            return {}
+        market = _Market(census, reader)
+        for source, feeds in (kept or {}).items():
+            market.used[census.rows_of([source])] += feeds
         # Where a relay is already bringing a copy in, nobody else fetches one from further away.
-        relays = (far for s, far in candidates if not (is_complete(s) or s.id in suspects))
-        reach, offers = min(relays, default=math.inf), []
-        for source, far in (candidate for candidate in candidates if candidate[1] <= reach):
-            used, takes_over = (kept or {}).get(source.id, 0), False
-            for other in self._readers_of[source.id]:
-                if self._yields(other, reader, source, far):
-                    takes_over |= _just_begun(other)
-                elif other.id != reader.id:
-                    used += other.reading.sources[source.id]
-            prospect = Prospect(reader, source, far, 0, takes_over)
-            offers.append((cost(prospect, used), source.id, used, prospect))
-        heapq.heapify(offers)
-        picks: Counter[str] = Counter()
-        for _ in range(count if offers else 0):
-            _, best, used, prospect = offers[0]
-            picks[best] += 1
-            heapq.heapreplace(offers, (cost(prospect, used + 1), best, used + 1, prospect))
-        return dict(picks)
+        if len(relays := market.far[usable & census.reads & ~census.is_suspect]):
+            usable &= market.far <= relays.min()
+        return market.buy(usable.nonzero()[0], count)
+
+    def shortlist(self, reader: Holder, count: int) -> list[Holder]:
+        """The best few complete holders of each kind, and of the relays that it may use."""
+        census = self._census
+        kinds = [kind for kind in census.kinds.values() if is_complete(kind.sample)]
+        nodes = [node for kind in kinds if len(kind.nodes) <= count for node in kind.nodes]
+        groups = [census.of_kinds([kind]) for kind in kinds if len(kind.nodes) > count]
+        costs = _Market(census, reader).costs(np.arange(len(census)))
+        costs[census.rows_of(reader.reading.avoided)] = np.inf
+        for group in (*groups, self._usable(reader) & census.reads):
+            rows = group.nonzero()[0]
+            if len(rows) > count:
+                rows = rows[costs[rows].argpartition(count)[:count]]
+            nodes += map(census.node_at, rows.tolist())
+        return [self.members[name] for name in sorted(node.id for node in nodes)]
+
+    def take_turns(self, count: int) -> list[Holder]:
+        """The next few complete holders of each kind."""
+        chosen = []
+        for kind in self._census.kinds.values():
+            for node in list(islice(kind.nodes, count)) if is_complete(kind.sample) else ():
+                kind.nodes.move_to_end(node)
+                chosen.append(self.members[node.id])
+        return chosen
+
+    def _usable(self, reader: Holder) -> Bools:
+        """`suffices`, for every row."""
+
+        def fits(kind: Kind) -> bool:
+            return suffices(reader, kind.sample)
+
+        census = self._census
+        usable = census.of_kinds(filter(fits, census.kinds.values()))
+        if key := tuple(reader.reading.key):
+            usable[census.rows_from(key)] = False
+        if (own := census.nodes.get(reader.id)) is not None and own.key:
+            usable[own.row] = False
+        return usable
 
     def _fill_up(self, reader: Holder, kept: Picks, shunned: Collection[str]) -> Picks:
         if (count := FEEDS - sum(kept.values())) <= 0:
@@ -188,60 +252,25 @@ class Swarm:
                 seen.update(queue)
         return heirs
 
-    def _yields(self, other: Holder, reader: Holder, source: Holder, far: int) -> bool:
-        """Whether a newcomer should use `source` in spite of `other`: stepping in, or sharing."""
-        if reader.reading.key or not reader.transports or other.manifest != reader.manifest:
-            return False
-        if not other.transports:  # It would be the end of the chain.
-            return _just_begun(other)
-        return _measure_from(other)(source) > far
-
-    def _can_step_before(self, reader: Holder, other: Holder, source: Holder) -> bool:
-        far = _measure_from(reader)(source)
-        return _just_begun(other) and self._yields(other, reader, source, far)
-
-    def _feeds_from(self, source: str) -> int:
-        return sum(other.reading.sources[source] for other in self._readers_of[source])
-
-    def _with(self, reader: Holder, key: tuple[int, ...], picks: Picks) -> "Swarm":
-        return Swarm([*self.members.values(), seated(reader, key, picks)])
+    def _displaced(self, reader: Holder, picks: Picks, key: tuple[int, ...]) -> Iterator[Holder]:
+        """Those whom a newcomer with this key would step in front of."""
+        census = self._census
+        for name, count in picks.items() if reader.transports else ():
+            source = self.members[name]
+            nodes = [node for node in census.nodes[name].readers if node.id not in census.suspects]
+            if sum(self.members[n.id].reading.sources[name] for n in nodes) + count <= FEEDS:
+                continue
+            far = distance_to(reader, source)
+            for node in sorted(nodes, key=lambda node: (node.key, node.id)):
+                other = self.members[node.id]
+                is_alike = other.manifest == reader.manifest and just_begun(other)
+                if is_alike and key < node.key and yields_within(other, source) > far:
+                    yield other
 
     @cached_property
-    def _readers(self) -> list[Holder]:
-        readers = (member for member in self.members.values() if not is_complete(member))
-        return sorted(readers, key=lambda reader: tuple(reader.reading.key))
-
-    @cached_property
-    def _suspects(self) -> set[str]:
-        """The dead stay listed for a lease, but their readers know at once."""
-        return {name for reader in self._readers for name in reader.reading.avoided}
-
-    @cached_property
-    def _readers_of(self) -> defaultdict[str, list[Holder]]:
-        readers = defaultdict(list)
-        for reader in self._readers:
-            if reader.id not in self._suspects:
-                for source in reader.reading.sources:
-                    readers[source].append(reader)
-        return readers
-
-    @cached_property
-    def _depths(self) -> dict[str, int]:
-        """The longest way from a complete holder."""
-        depths = dict.fromkeys(self.members, 0)
-        for reader in self._readers:
-            above = (depths.get(source, 0) for source in reader.reading.sources)
-            depths[reader.id] = 1 + max(above, default=0)
-        return depths
-
-    @cached_property
-    def _heights(self) -> dict[str, int]:
-        """The longest way to a reader that feeds nobody."""
-        heights: dict[str, int] = {}
-        for reader in reversed(self._readers):
-            for source in reader.reading.sources:
-                heights[source] = max(heights.get(source, 0), heights.get(reader.id, 0) + 1)
-        return heights
+    def _census(self) -> Census:
+        """A reader whose picks all work never needs it."""
+        return Census(self.members.values())
 
 
 def seated(reader: Holder, key: Iterable[int], picks: Picks) -> Holder:
@@ -251,7 +280,3 @@ def seated(reader: Holder, key: Iterable[int], picks: Picks) -> Holder:
     copy.reading.sources.clear()
     copy.reading.sources.update(picks)
     return copy
-
-
-def _just_begun(reader: Holder) -> bool:
-    return reader.reading.verified_bytes <= _JUST_BEGUN * reader.nbytes

@@ -31,10 +31,7 @@ def distance(ours: Place, theirs: Place, levels: Sequence[str], same_machine: bo
     does not name it, running under one kernel decides. A level inside a host, such as `numa`, has
     the same few values on every host, so it counts only once the host is known to be shared.
     """
-    if "host" not in levels:
-        at = levels.index("numa") if "numa" in levels else len(levels)
-        levels = (*levels[:at], "host", *levels[at:])
-    own = [level for level in levels if level in ours or level == "host"]
+    own = own_levels(ours, levels)
     shared = 0
     for count, level in enumerate(own, 1):
         if level in ours and level in theirs:
@@ -46,6 +43,13 @@ def distance(ours: Place, theirs: Place, levels: Sequence[str], same_machine: bo
                 break
             shared = count
     return len(own) - shared
+
+
+def own_levels(ours: Place, levels: Sequence[str]) -> list[str]:
+    if "host" not in levels:
+        at = levels.index("numa") if "numa" in levels else len(levels)
+        levels = (*levels[:at], "host", *levels[at:])
+    return [level for level in levels if level in ours or level == "host"]
 
 
 def _read_folder(folder: Path) -> dict[str, str]:
