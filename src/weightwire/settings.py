@@ -407,9 +407,9 @@ class Settings:
         secret=True,
     )
     lease: float = _setting(
-        20.0,
+        24.0,
         parse_seconds,
-        "20",
+        "24",
         "How long the coordinator counts a silent holder or reader, in seconds. "
         "A version with no holder is forgotten after 15 leases.",
     )

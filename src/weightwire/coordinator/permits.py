@@ -48,6 +48,9 @@ class Permits:
         answer: Answer[pb.HeartbeatRequest, pb.HeartbeatReply],
     ) -> pb.HeartbeatReply:
         _keep_readable(caller, request.claims, lambda claim: claim.name.model)
+        for at in reversed(range(len(request.followers))):
+            if not caller.may_read(request.followers[at].model):
+                del request.followers[at]
         reply = answer(request)
         reply.grants.CopyFrom(self._signer.grants(caller, (c.name.model for c in request.claims)))
         return reply

@@ -8,10 +8,9 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cachetools import LRUCache
-
 from weightwire.coordinator.keys import key_of, rank_key
-from weightwire.coordinator.stores.base import Store
+from weightwire.coordinator.memo import Memo
+from weightwire.coordinator.stores.base import ABSENT, Store
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.names import ranks_content
 
@@ -21,34 +20,41 @@ class Rivalled(Exception):
 
 
 class Ranks:
-    """Each waits as its own announcement. `add` is called by one thread at a time."""
+    """Each waits as its own announcement. It is written first, so the last to come sees all."""
 
     def __init__(self, store: Store, lease: float) -> None:
         self._store, self._lease = store, lease
         # While one rank is known to be missing, there is no need to list the others.
-        self._awaited: LRUCache[tuple[str, int], int] = LRUCache(1024)
+        self._awaited: Memo[int | None] = Memo(lease)
 
-    def add(self, request: pb.AnnounceRequest, retired: int) -> Sequence[pb.AnnounceRequest]:
-        """Returns the whole run, in order, if this completes it."""
+    def add(self, request: pb.AnnounceRequest, retired: int) -> None:
         name, rank = request.record.name, request.holder.rank
-        key, run = rank_key(name, rank.run, rank.number), rank_key(name, rank.run)
-        if (entry := self._store.get(key)) is not None:
-            rival = pb.AnnounceRequest.FromString(entry.value).holder.rank
-            if rival.since > retired and rival.content != rank.content:
+        if self._awaited.get(_job(name, rank)) is None:
+            sizes = {each.holder.rank.world_size for each in self._present(name, rank, retired)}
+            if sizes - {rank.world_size}:
                 raise Rivalled
-        self._store.swap(key, None, request.SerializeToString(), self._lease)
-        awaited = self._awaited.get(job := (run, rank.world_size))
+        key, value = rank_key(name, rank.run, rank.number), request.SerializeToString()
+        while True:
+            if (entry := self._store.get(key)) is not None:
+                rival = pb.AnnounceRequest.FromString(entry.value).holder.rank
+                is_alike = (rival.content, rival.world_size) == (rank.content, rank.world_size)
+                if rival.since > retired and not is_alike:
+                    raise Rivalled
+                if entry.value == value and self._store.renew(key, self._lease):
+                    return
+            if self._store.swap(key, entry.revision if entry else ABSENT, value, self._lease):
+                return
+
+    def whole_run(self, name: pb.Name, rank: pb.Rank, retired: int) -> list[pb.AnnounceRequest]:
+        """In order. Empty while any is missing."""
+        awaited = self._awaited.get(job := _job(name, rank))
         if awaited is not None and not self._store.get(rank_key(name, rank.run, awaited)):
             return []
-        present = [each for each in self._under(run) if each.holder.rank.since > retired]
-        if any(each.holder.rank.world_size != rank.world_size for each in present):
-            self._store.swap(key, None, None)
-            raise Rivalled
-        if missing := _missing(present):
-            self._awaited[job] = random.choice(missing)
-            return []
-        self._awaited.pop(job, None)
-        return sorted(present, key=lambda each: each.holder.rank.number)
+        present = self._present(name, rank, retired)
+        run = [each for each in present if each.holder.rank.world_size == rank.world_size]
+        missing = _missing(run)
+        self._awaited.put(job, random.choice(missing) if missing and run else None)
+        return [] if missing else sorted(run, key=lambda each: each.holder.rank.number)
 
     def remove(self, name: pb.Name, rank: pb.Rank, holder_id: str) -> None:
         entry = self._store.get(rank_key(name, rank.run, rank.number))
@@ -77,6 +83,10 @@ class Ranks:
         ]
         return sorted(versions, key=lambda v: min(holder.rank.since for holder in v.holders))
 
+    def _present(self, name: pb.Name, rank: pb.Rank, retired: int) -> list[pb.AnnounceRequest]:
+        run = self._under(rank_key(name, rank.run))
+        return [each for each in run if each.holder.rank.since > retired]
+
     def _under(self, prefix: str) -> list[pb.AnnounceRequest]:
         return [pb.AnnounceRequest.FromString(entry.value) for entry in self._store.list(prefix)]
 
@@ -93,6 +103,10 @@ def record_of(run: Sequence[pb.AnnounceRequest]) -> pb.Record:
 def has_share(record: pb.Record, rank: pb.Rank) -> bool:
     shares = record.shares
     return len(shares) == rank.world_size and shares[rank.number].content == rank.content
+
+
+def _job(name: pb.Name, rank: pb.Rank) -> str:
+    return f"{rank_key(name, rank.run)}{rank.world_size}"
 
 
 def _outline(run: Sequence[pb.AnnounceRequest]) -> pb.Record:

@@ -2,54 +2,48 @@
 
 A seat is only advice, apart from its key. A reader keeps both and brings them back with every
 heartbeat, so a lost store costs nothing. Two coordinators that seat readers at the same moment may
-overload a source, but cannot make a cycle.
+overload a source, but cannot make a cycle: any keys at all are an order.
 """
 
-import threading
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Iterable
 
 from weightwire.addresses import is_private_to_host
 from weightwire.coordinator.keys import reader_key
-from weightwire.coordinator.stores.base import Store
-from weightwire.fabric.swarm import Swarm, seated
+from weightwire.coordinator.stores.base import ABSENT, Store
+from weightwire.coordinator.views import View, Views
+from weightwire.fabric.excerpts import FEW_MEMBERS, members_for
+from weightwire.fabric.swarm import Picks, seated
 from weightwire.protocol import coordinator_pb2 as pb
+from weightwire.protocol.names import storage_content
 
 _MAX_LEASE_SECONDS = 8.0  # A reader that has died misleads every newcomer for this long.
 _HEARTBEATS_PER_LEASE = 4
+_EARLY_BEATS_PER_SECOND = 100  # From all of a version's readers, beyond those that they must make.
 
 
 class Readers:
-    def __init__(self, store: Store, lease: float, next_ticket: Callable[[str], int]) -> None:
-        self._store = store
+    def __init__(self, store: Store, lease: float, views: Views) -> None:
+        self._store, self._views = store.loose, views
         self._lease = min(lease, _MAX_LEASE_SECONDS)
-        self._next_ticket = next_ticket
-        self._seating = threading.Lock()
 
-    def join(
-        self, request: pb.JoinRequest, holders: Callable[[], Sequence[pb.Holder]]
-    ) -> pb.JoinReply:
-        name, reader = request.name, request.reader
-
-        def members() -> list[pb.Holder]:
-            # Readers first: one that finishes meanwhile is then seen twice, rather than not at all.
-            listed = [*self.of(name, reader.reading.content), *holders()]
-            return [m for m in {m.id: m for m in listed}.values() if m.id != reader.id]
-
-        others = None
-        if reader.reading.key:
-            moved = self._renew(name, reader)
-            if moved or request.wants_members:
-                others = members()
-        else:
-            with self._seating:
-                others = members()
-                reader = self._seat(name, reader, Swarm(others))
-        reply = pb.JoinReply(
-            reading=reader.reading,
-            members=others,
-            heartbeat_seconds=self._lease / _HEARTBEATS_PER_LEASE,
-        )
-        as_seen_from(reader.network, reply.members)
+    def join(self, request: pb.JoinRequest) -> pb.JoinReply:
+        name, reader, content = request.name, request.reader, request.reader.reading.content
+        reply = pb.JoinReply(heartbeat_seconds=self._lease / _HEARTBEATS_PER_LEASE)
+        is_new = not reader.reading.key
+        if is_new or self._renew(name, reader) or request.wants_members:
+            with self._views.of(name, content) as view:
+                if is_new:
+                    reader = self._seat(name, reader, view)
+                of_storage = content == storage_content(name.version)
+                members = members_for(
+                    view.swarm, reader, wants_choice=request.wants_members, of_storage=of_storage
+                )
+                reply.members.extend(members)
+            as_seen_from(reader.network, reply.members)
+        if (count := self._views.count_readers(name, content)) > FEW_MEMBERS:
+            reply.rest_seconds = min(count / _EARLY_BEATS_PER_SECOND, reply.heartbeat_seconds)
+        reply.reading.CopyFrom(reader.reading)
         return reply
 
     def leave(self, name: pb.Name, reader_id: str) -> None:
@@ -59,22 +53,26 @@ class Readers:
         readers = (pb.Holder.FromString(e.value) for e in self._store.list(reader_key(name)))
         return [reader for reader in readers if reader.reading.content == content]
 
-    def _seat(self, name: pb.Name, reader: pb.Holder, swarm: Swarm) -> pb.Holder:
-        key = reader_key(name, reader.id)
-        if (entry := self._store.get(key)) is not None:  # The first reply was lost.
-            return pb.Holder.FromString(entry.value)
-        seat = swarm.seat(reader, self._next_ticket(name.model))
-        reader = seated(reader, seat.key, seat.picks)
-        self._store.swap(key, None, reader.SerializeToString(), self._lease)
+    def _seat(self, name: pb.Name, reader: pb.Holder, view: View) -> pb.Holder:
+        if (listed := view.readers.get(reader.id)) is not None:  # The first reply was lost.
+            return listed
+        seat = view.swarm.seat(reader, time.time_ns())
+        reader = view.swarm.members[reader.id]
+        self._store.swap(
+            reader_key(name, reader.id), None, value := reader.SerializeToString(), self._lease
+        )
+        view.note_written(reader, value)
         for other_id, picks in seat.moved.items():
-            while entry := self._store.get(reader_key(name, other_id)):
-                other = pb.Holder.FromString(entry.value)
-                other = seated(other, other.reading.key, picks)
-                other.reading.revision += 1
-                value = other.SerializeToString()
-                if self._store.swap(entry.key, entry.revision, value, self._lease):
-                    break
+            self._move(reader_key(name, other_id), picks)
         return reader
+
+    def _move(self, key: str, picks: Picks) -> None:
+        while entry := self._store.get(key):
+            other = pb.Holder.FromString(entry.value)
+            other = seated(other, other.reading.key, picks)
+            other.reading.revision += 1
+            if self._store.swap(key, entry.revision, other.SerializeToString(), self._lease):
+                return
 
     def _renew(self, name: pb.Name, reader: pb.Holder) -> bool:
         """Store what a reader says of itself, unless it has yet to hear of being moved."""
@@ -82,10 +80,14 @@ class Readers:
         while True:
             entry = self._store.get(key)
             listed = pb.Holder.FromString(entry.value if entry else b"").reading
-            if moved := listed.revision > reader.reading.revision:
+            # A seat under another key is from a call whose reply was lost.
+            if (
+                moved := listed.revision > reader.reading.revision
+                and listed.key == reader.reading.key
+            ):
                 reader.CopyFrom(seated(reader, reader.reading.key, dict(listed.sources)))
                 reader.reading.revision = listed.revision
-            revision = entry.revision if entry else None
+            revision = entry.revision if entry else ABSENT
             if self._store.swap(key, revision, reader.SerializeToString(), self._lease):
                 return moved
 

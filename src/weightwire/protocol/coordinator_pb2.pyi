@@ -189,12 +189,14 @@ class Claim(_message.Message):
     def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., holder_id: _Optional[str] = ..., stamp: _Optional[int] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
-    __slots__ = ("claims", "load")
+    __slots__ = ("claims", "load", "followers")
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
     load: float
-    def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., load: _Optional[float] = ...) -> None: ...
+    followers: _containers.RepeatedCompositeFieldContainer[Follower]
+    def __init__(self, claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., load: _Optional[float] = ..., followers: _Optional[_Iterable[_Union[Follower, _Mapping]]] = ...) -> None: ...
 
 class HeartbeatReply(_message.Message):
     __slots__ = ("forgotten", "heartbeat_seconds", "grants")
@@ -223,30 +225,36 @@ class RetireRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Version(_message.Message):
-    __slots__ = ("record", "holders", "variants", "readers", "missing_ranks")
+    __slots__ = ("record", "holders", "variants", "readers", "missing_ranks", "omitted")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
     VARIANTS_FIELD_NUMBER: _ClassVar[int]
     READERS_FIELD_NUMBER: _ClassVar[int]
     MISSING_RANKS_FIELD_NUMBER: _ClassVar[int]
+    OMITTED_FIELD_NUMBER: _ClassVar[int]
     record: Record
     holders: _containers.RepeatedCompositeFieldContainer[Holder]
     variants: _containers.RepeatedScalarFieldContainer[str]
     readers: _containers.RepeatedCompositeFieldContainer[Holder]
     missing_ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., variants: _Optional[_Iterable[str]] = ..., readers: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    omitted: int
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., variants: _Optional[_Iterable[str]] = ..., readers: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., omitted: _Optional[int] = ...) -> None: ...
 
 class FindRequest(_message.Message):
-    __slots__ = ("name", "network", "seen_tag", "wait_seconds")
+    __slots__ = ("name", "network", "seen_tag", "wait_seconds", "few", "follower")
     NAME_FIELD_NUMBER: _ClassVar[int]
     NETWORK_FIELD_NUMBER: _ClassVar[int]
     SEEN_TAG_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FEW_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWER_FIELD_NUMBER: _ClassVar[int]
     name: Name
     network: str
     seen_tag: str
     wait_seconds: float
-    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., network: _Optional[str] = ..., seen_tag: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    few: bool
+    follower: Follower
+    def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., network: _Optional[str] = ..., seen_tag: _Optional[str] = ..., wait_seconds: _Optional[float] = ..., few: bool = ..., follower: _Optional[_Union[Follower, _Mapping]] = ...) -> None: ...
 
 class FindReply(_message.Message):
     __slots__ = ("version", "tag", "incomplete", "grants")
@@ -271,16 +279,18 @@ class JoinRequest(_message.Message):
     def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., reader: _Optional[_Union[Holder, _Mapping]] = ..., wants_members: bool = ...) -> None: ...
 
 class JoinReply(_message.Message):
-    __slots__ = ("reading", "members", "heartbeat_seconds", "grants")
+    __slots__ = ("reading", "members", "heartbeat_seconds", "grants", "rest_seconds")
     READING_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
+    REST_SECONDS_FIELD_NUMBER: _ClassVar[int]
     reading: Reading
     members: _containers.RepeatedCompositeFieldContainer[Holder]
     heartbeat_seconds: float
     grants: Grants
-    def __init__(self, reading: _Optional[_Union[Reading, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., heartbeat_seconds: _Optional[float] = ..., grants: _Optional[_Union[Grants, _Mapping]] = ...) -> None: ...
+    rest_seconds: float
+    def __init__(self, reading: _Optional[_Union[Reading, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ..., heartbeat_seconds: _Optional[float] = ..., grants: _Optional[_Union[Grants, _Mapping]] = ..., rest_seconds: _Optional[float] = ...) -> None: ...
 
 class NextRequest(_message.Message):
     __slots__ = ("model", "after", "after_stamp", "wait_seconds")

@@ -4,17 +4,22 @@ import math
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 from weightwire.errors import Unauthorized, Unavailable
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.link import BRIEFLY, Link
+from weightwire.protocol.names import MAX_ITEMS
 from weightwire.protocol.routes import Service
 from weightwire.settings import Settings
 
 _CALLS = pb.DESCRIPTOR.services_by_name["Coordinator"]
-SERVICE = Service(_CALLS.full_name, _CALLS, 64 << 20)
+SERVICE = Service(_CALLS.full_name, _CALLS, 16 << 20)
+FIRST_FOLLOW_SECONDS = 5.0  # Until a reply to Follow has said how often to repeat it.
+
 _GRANT_RETRY_SECONDS = 5.0
+_T = TypeVar("_T")
 
 
 class DirectoryClient(Link):
@@ -46,9 +51,13 @@ class DirectoryClient(Link):
             reply: pb.AnnounceReply = self.call("Announce", request, patience)
         return reply
 
-    def heartbeat(self, claims: Sequence[pb.Claim], load: float | None) -> pb.HeartbeatReply:
-        request = pb.HeartbeatRequest(claims=claims, load=load)
-        reply: pb.HeartbeatReply = self.call("Heartbeat", request, None)
+    def heartbeat(
+        self, claims: Sequence[pb.Claim], load: float | None, followers: Sequence[pb.Follower] = ()
+    ) -> pb.HeartbeatReply:
+        reply = pb.HeartbeatReply()
+        for some, theirs in zip_longest(_batches(claims), _batches(followers)):
+            request = pb.HeartbeatRequest(claims=some, load=load, followers=theirs)
+            reply.MergeFrom(self.call("Heartbeat", request, None))
         return reply
 
     def join(self, request: pb.JoinRequest, patience: float | None) -> pb.JoinReply:
@@ -59,16 +68,27 @@ class DirectoryClient(Link):
         self.call("Leave", claim, 0)
 
     def withdraw(self, claims: Sequence[pb.Claim], patience: float) -> None:
-        self.call("Withdraw", pb.WithdrawRequest(claims=claims), min(patience, BRIEFLY))
+        for some in _batches(claims):
+            self.call("Withdraw", pb.WithdrawRequest(claims=some), min(patience, BRIEFLY))
 
     def retire(self, model: str, version: str, patience: float | None) -> None:
         request = pb.RetireRequest(model=model, version=version, request_id=uuid.uuid4().hex)
         self.call("Retire", request, patience)
 
     def find(
-        self, name: pb.Name, network: str, seen_tag: str, wait: float, patience: float | None
+        self,
+        name: pb.Name,
+        network: str,
+        seen_tag: str,
+        wait: float,
+        patience: float | None,
+        *,
+        few: bool = False,
+        follower: pb.Follower | None = None,
     ) -> pb.FindReply:
-        request = pb.FindRequest(name=name, network=network, seen_tag=seen_tag)
+        request = pb.FindRequest(
+            name=name, network=network, seen_tag=seen_tag, few=few, follower=follower
+        )
         reply: pb.FindReply = self.call("Find", request, patience, wait)
         return reply
 
@@ -84,7 +104,9 @@ class DirectoryClient(Link):
         return reply.versions
 
     def follow(self, followers: Sequence[pb.Follower]) -> pb.FollowReply:
-        reply: pb.FollowReply = self.call("Follow", pb.FollowRequest(followers=followers), 0)
+        reply = pb.FollowReply()
+        for some in _batches(followers):
+            reply = self.call("Follow", pb.FollowRequest(followers=some), 0)
         return reply
 
     def tally(self, request: pb.TallyRequest, wait: float) -> pb.TallyReply:
@@ -97,3 +119,7 @@ class DirectoryClient(Link):
 
     def post(self, request: pb.PostRequest) -> None:
         self.call("Post", request, None)
+
+
+def _batches(items: Sequence[_T]) -> list[Sequence[_T]]:
+    return [items[at : at + MAX_ITEMS] for at in range(0, len(items), MAX_ITEMS)]

@@ -15,6 +15,7 @@ MAX_NAME_BYTES = 4096  # A checkpoint's name is its path.
 MAX_METADATA_BYTES = 64 << 10
 MAX_NOTE_BYTES = 4 << 20  # The Hub's list of about 20,000 files.
 MAX_RANKS = 16_384
+MAX_ITEMS = 1000  # Holdings or models in one request. A client that has more makes several.
 
 
 def check_text(what: str, text: object, *, may_be_empty: bool = False) -> str:

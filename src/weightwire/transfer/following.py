@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from weightwire.errors import WeightwireError
 from weightwire.protocol.coordinator_pb2 import Follower, Held, Name, Record
-from weightwire.protocol.directory_client import DirectoryClient
+from weightwire.protocol.directory_client import FIRST_FOLLOW_SECONDS, DirectoryClient
 from weightwire.transfer.offer import Offer
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 0.02  # A pull that is over by then costs one call, and not two.
 _LINGER_SECONDS = 5.0  # Between the end of a `wait` and the pull that follows it.
 _RETRY_SECONDS = 1.0
+_CARRIED_INTERVALS = 1.25  # So that the holder's next heartbeat comes first.
 _MAX_FINISHED = 256
 _MAX_IDLE_MODELS = 1024
 
@@ -49,7 +50,7 @@ class Following:
         self._changed = threading.Condition()
         self._models: dict[str, _Interest] = {}
         self._revision = 0
-        self._interval = _RETRY_SECONDS
+        self._interval, self._beat_at = FIRST_FOLLOW_SECONDS, 0.0
         self._running = self._stopped = False
 
     @contextmanager
@@ -99,6 +100,30 @@ class Following:
         """Now, for a process that exits at once has read the version all the same."""
         self._send([model])
 
+    @contextmanager
+    def carried(self) -> Iterator[list[Follower]]:
+        """Around a holder's heartbeat, which then stands for the next of ours."""
+        with self._changed:
+            live = [self._describe(m, each) for m, each in self._models.items() if each.is_live]
+        yield live
+        with self._changed:
+            self._beat_at = time.monotonic() + _CARRIED_INTERVALS * self._interval
+
+    @contextmanager
+    def told_along(self, model: str) -> Iterator[Follower | None]:
+        """Around a call that takes the news along. That may wait, so it counts as told at once."""
+        with self._changed:
+            interest, news = self._models.get(model, _Interest()), None
+            if (told := interest.told) < interest.revision:
+                news, interest.told = self._describe(model, interest), interest.revision
+        try:
+            yield news
+        except BaseException:
+            with self._changed:
+                interest.told = min(interest.told, told)
+                self._changed.notify_all()
+            raise
+
     def stop(self) -> None:
         with self._changed:
             self._stopped = True
@@ -128,11 +153,11 @@ class Following:
         return model in self._models and self._models[model].told < self._models[model].revision
 
     def _run(self) -> None:
-        beat_at = time.monotonic() + self._interval
+        self._beat_at = time.monotonic() + self._interval
         while True:
             time.sleep(_SETTLE_SECONDS)
             with self._changed:
-                now, wake_at = time.monotonic(), beat_at
+                now, wake_at = time.monotonic(), self._beat_at
                 for model, each in list(self._models.items()):
                     if each.lingers and each.lingers[0] <= now:
                         with self._changing(model):
@@ -143,8 +168,8 @@ class Following:
                 if self._stopped or not (live or due):
                     self._running = False
                     return
-                if now >= beat_at:
-                    due, beat_at = due | live, now + self._interval
+                if now >= self._beat_at:
+                    due, self._beat_at = due | live, now + self._interval
                 if not due:
                     self._changed.wait(wake_at - now)
                     continue
@@ -153,7 +178,8 @@ class Following:
                     self._changed.wait_for(
                         lambda: self._stopped, min(self._interval, _RETRY_SECONDS)
                     )
-            beat_at = min(beat_at, time.monotonic() + self._interval)
+            with self._changed:
+                self._beat_at = min(self._beat_at, time.monotonic() + self._interval)
 
     def _send(self, models: list[str]) -> bool:
         with self._changed:

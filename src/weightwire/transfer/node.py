@@ -125,7 +125,7 @@ class Node:
                 server = HolderServer(shop)
                 ports = self.nixl.ports_in_use
                 sampler = LoadSampler(server.ip, self.settings.load_metrics_url, ports=ports)
-                self._serving = server, Presence(self.directory, sampler)
+                self._serving = server, Presence(self.directory, sampler, self.following)
             return self._serving
 
     def listing(self, holder_id: str) -> Holder:

@@ -43,7 +43,15 @@ class PeerDirectory:
         return self.keyring.tokens()
 
     def find(
-        self, name: pb.Name, network: str, seen_tag: str, wait: float, patience: float | None
+        self,
+        name: pb.Name,
+        network: str,
+        seen_tag: str,
+        wait: float,
+        patience: float | None,
+        *,
+        few: bool = False,
+        follower: pb.Follower | None = None,
     ) -> pb.FindReply:
         """The tag lists the holders seen so far. Only another ends the search early."""
         deadline = time.monotonic() + (wait if wait > 0 else MIN_ATTEMPT_SECONDS)
@@ -74,7 +82,9 @@ class PeerDirectory:
         reply.record.stamp = record.stamp or time.time_ns()
         return reply
 
-    def heartbeat(self, claims: Sequence[pb.Claim], load: float | None) -> pb.HeartbeatReply:
+    def heartbeat(
+        self, claims: Sequence[pb.Claim], load: float | None, followers: Sequence[pb.Follower] = ()
+    ) -> pb.HeartbeatReply:
         return pb.HeartbeatReply(heartbeat_seconds=self._settings.lease / 4)
 
     def withdraw(self, claims: Sequence[pb.Claim], patience: float) -> None:

@@ -11,6 +11,7 @@ from weightwire.fabric.load import LoadSampler
 from weightwire.protocol.coordinator_pb2 import AnnounceReply
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import show
+from weightwire.transfer.following import Following
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.peers import PeerDirectory
 
@@ -22,9 +23,11 @@ _RETRY_SECONDS = 1.0
 
 
 class Presence:
-    def __init__(self, directory: DirectoryClient | PeerDirectory, sampler: LoadSampler) -> None:
+    def __init__(
+        self, directory: DirectoryClient | PeerDirectory, sampler: LoadSampler, following: Following
+    ) -> None:
         self.load: float | None = None
-        self._directory, self._sampler = directory, sampler
+        self._directory, self._sampler, self._following = directory, sampler, following
         self._listed: set[Offer] = set()
         self._interval = _RETRY_SECONDS
         self._stopped = threading.Event()
@@ -95,7 +98,9 @@ class Presence:
     def _beat(self) -> None:
         """A call of its own, so that no variable keeps released tensors alive between beats."""
         if listed := self._listed.copy():
-            reply = self._directory.heartbeat([offer.claim for offer in listed], self.load)
+            with self._following.carried() as followers:
+                claims = [offer.claim for offer in listed]
+                reply = self._directory.heartbeat(claims, self.load, followers)
             self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
             forgotten = set(reply.forgotten)
             for offer in listed:

@@ -23,8 +23,8 @@ from weightwire.transfer.relay import Relay
 
 log = logging.getLogger(__name__)
 
-_FIRST_BEAT_SECONDS = 0.1  # Soon and then often, as a reader is moved only when it has just begun.
-_BEAT_GROWTH = 1.5
+FIRST_BEAT_SECONDS = 0.1  # Soon and then often, as a reader is moved only when it has just begun.
+BEAT_GROWTH = 1.5
 _FIRST_LOOK_SECONDS = 0.02
 _LOOK_GROWTH = 1.15
 _WATCH_SECONDS = 1.0
@@ -50,6 +50,7 @@ class Roster:
         self._joined = self._left = self._running = False
         self._poked = threading.Event()
         self._pause = self._longest_pause = _WATCH_SECONDS
+        self._rest = 0.0  # What the coordinator asks for between heartbeats, in a large swarm.
 
     @property
     def record(self) -> pb.Record:
@@ -62,7 +63,7 @@ class Roster:
     def await_version(self, timeout: float) -> None:
         lookout, name = Lookout(self._node, timeout), self._name
         while True:
-            ask = partial(self._node.directory.find, name, network_id(), self._tag)
+            ask = partial(self._find_few, self._tag)
             reply = lookout.ask_directory(ask, watches=True) or pb.FindReply()
             commit = lookout.ask_archive(lambda archive, effort: archive.find(name, effort))
             self._tag, listed = reply.tag, reply.version.record
@@ -99,7 +100,7 @@ class Roster:
         """For a version that exists whether or not anybody holds it."""
         version = pb.Version(record=record)
         try:
-            listed = self._node.directory.find(self._name, network_id(), "", 0, None).version
+            listed = self._find_few("", 0, None).version
         except Unavailable as error:
             log.warning("%s. Going on with %s alone.", error, fallback)
             self.notes.append(f"no peer was asked: {error}")
@@ -192,18 +193,26 @@ class Roster:
             if not announced:
                 self._vacate()
 
+    def _find_few(self, tag: str, wait: float, patience: float | None) -> pb.FindReply:
+        node, name = self._node, self._name
+        with node.following.told_along(name.model) as follower:
+            return node.directory.find(
+                name, network_id(), tag, wait, patience, few=True, follower=follower
+            )
+
     def _start(self) -> None:
         if not self._running:
             self._running = True
             may_move = self.swarm.may_move(self.me)
-            self._pause = _FIRST_BEAT_SECONDS if may_move else self._longest_pause / 4
+            self._pause = FIRST_BEAT_SECONDS if may_move else self._longest_pause / 4
             threading.Thread(target=self._run, name="weightwire-roster", daemon=True).start()
 
     def _run(self) -> None:
         while True:
-            self._poked.wait(_FIRST_BEAT_SECONDS if self._wants_holders else self._pause)
+            pause = FIRST_BEAT_SECONDS if self._wants_holders else self._pause
+            self._poked.wait(max(pause, self._rest))
             self._poked.clear()
-            growth = _LOOK_GROWTH if self._wants_readers else _BEAT_GROWTH
+            growth = _LOOK_GROWTH if self._wants_readers else BEAT_GROWTH
             self._pause = min(self._pause * growth, self._longest_pause)
             if self._left:
                 return
@@ -229,6 +238,7 @@ class Roster:
             request.reader.ClearField("transports")
         reply = self._node.directory.join(request, patience)
         self._longest_pause = reply.heartbeat_seconds or _WATCH_SECONDS
+        self._rest = reply.rest_seconds
         with self._lock:
             if reply.reading.content != self.me.reading.content:
                 return

@@ -1,0 +1,1 @@
+"""What holders and bursts of readers cost one coordinator, on each store."""
