@@ -77,6 +77,8 @@ def run_bench(
         else leading(checked_address("--peer", peer), "bench", device, settings)
     ) as rig:
         run = Run(rig, rounds or _ROUNDS, seconds)
+        if settings.requires_tls:
+            run.notes.append("`tcp` ran inside TLS and its baselines did not, so no target applies")
         if suite == "sync":
             results = sync.measure(run, parts, shapes, nbytes)
         else:
