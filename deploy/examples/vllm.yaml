@@ -36,9 +36,12 @@ spec:
             - {name: WEIGHTWIRE_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: WEIGHTWIRE_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: WEIGHTWIRE_PORT, value: "9000-9015"} # Each rank takes one.
+            # To scrape it, also set WEIGHTWIRE_METRICS_TOKEN_FILE. Several ranks need a range.
+            - {name: WEIGHTWIRE_METRICS_PORT, value: "9400"}
             - {name: WEIGHTWIRE_LOAD_METRICS_URL, value: "http://localhost:8000/metrics"}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: weight-metrics, containerPort: 9400}
           readinessProbe:
             httpGet: {path: /health, port: http}
           lifecycle:
