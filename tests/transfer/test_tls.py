@@ -15,7 +15,7 @@ from tests.support.dialling import FOREVER, address_of, forward_to, relist
 from tests.support.layouts import assert_same_bytes, blank_like, untouched
 from tests.support.waiting import after_first_piece, eventually, free_port, pause
 from weightwire import rotating
-from weightwire.addresses import parse_address
+from weightwire.addresses import parse_address, resolve
 from weightwire.fabric import place
 from weightwire.integrations import modelexpress
 from weightwire.protocol import link, tls
@@ -109,6 +109,14 @@ def test_a_mismatch_with_the_coordinator_is_named_at_once(serve, connect, mismat
     address = serve(**there).address
     with pytest.raises(ww.Unavailable, match=f"The coordinator at {address} .*{message}"):
         connect(address, **here).pull("m", "1", serve=False)
+
+
+@pytest.mark.parametrize("listen", ["127.0.0.1:0", "[::1]:0"])
+def test_a_name_with_one_dead_address_hides_no_mismatch(serve, connect, ca, listen):
+    host, port = parse_address(serve(listen, **ca.settings(days=EXPIRED)).address)
+    name = "localhost" if host in resolve("localhost") else f"[{host}]"
+    with pytest.raises(ww.Unavailable, match="has expired"):
+        connect(f"{name}:{port}", **ca.settings()).versions("m")
 
 
 def test_a_mismatch_with_a_peer_is_named_at_once(connect, mismatch):

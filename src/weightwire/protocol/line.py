@@ -17,7 +17,8 @@ from weightwire.settings import Settings
 _VERDICT_SECONDS = 1.0
 _DIAGNOSIS_SECONDS = 2.0
 _NOT_CONNECTED = "failed to connect"
-_NOBODY_THERE = ("Connection refused", "No route to host", "Network is unreachable")
+# Asking again would only wait again. A refusal may be from just one of a name's addresses.
+_NO_ANSWER = ("timed out", "timeout", "no route to host")
 
 
 class Line:
@@ -41,8 +42,8 @@ class Line:
 
     def distrust(self, error: grpc.RpcError) -> Verdict | None:
         """If that call failed for TLS, so that waiting will not help."""
-        details = error.details() or ""
-        if _NOT_CONNECTED not in details or any(cause in details for cause in _NOBODY_THERE):
+        details = (error.details() or "").lower()
+        if _NOT_CONNECTED not in details or any(cause in details for cause in _NO_ANSWER):
             return None
         if time.monotonic() - self._judged_at >= _VERDICT_SECONDS:
             self._verdict = diagnose(self._settings, self.address, _DIAGNOSIS_SECONDS)

@@ -22,8 +22,9 @@ from weightwire.transport.batches import in_batches
 from weightwire.transport.channel import Channel, LinkError, Silence
 
 _RECORD_BYTES = 16 << 10
+_SEALED_BYTES = _RECORD_BYTES + 256
 _BATCH_BYTES = 256 << 10  # It stays in the CPU's cache between its copy and the cipher.
-_FEED_BYTES = 32 << 10  # A `MemoryBIO` never shrinks, and a reader may keep thousands.
+_FEED_BYTES = 48 << 10  # A `MemoryBIO` never shrinks, and a reader may keep thousands.
 
 
 class Distrusted(LinkError):
@@ -112,7 +113,7 @@ class TlsChannel(Channel):
         count, read, incoming = len(view), self._tls.read, self._incoming
         with self._turn, suppress(ssl.SSLWantReadError):
             while done < count:
-                if self._unfed and incoming.pending < _FEED_BYTES:
+                if self._unfed and incoming.pending < _SEALED_BYTES:
                     self._feed(_FEED_BYTES)
                 if not (moved := read(count - done, view[done:])):
                     raise LinkError("it closed the connection")
