@@ -48,7 +48,9 @@ def split_tokens(text: str) -> tuple[str, ...]:
 
 
 def parse_tokens(data: bytes) -> tuple[str, ...]:
-    return split_tokens(text_of(data))
+    """A comment must not be a token that anybody could guess. `cat` leaves each file's BOM in."""
+    lines = text_of(data).replace("\ufeff", "").split("\n")
+    return split_tokens("\n".join(line for line in lines if not line.lstrip().startswith("#")))
 
 
 class Latest(Generic[_T]):
@@ -68,19 +70,20 @@ class Latest(Generic[_T]):
 
 
 class Rotating(Latest[_T]):
-    """What a file holds. `parse` raises `ValueError`, and so does this.
+    """What a file holds. `parse` raises `ValueError`.
 
-    Once it has been read, a file that is gone or invalid counts as `otherwise`. Without that, its
-    last value stands.
+    A file that is gone or invalid counts as `otherwise`. Without that, it raises `ValueError` at
+    first, and later its last value stands.
     """
 
     def __init__(
         self, path: str, parse: Callable[[bytes], _T], otherwise: _T | None = None
     ) -> None:
         self._path, self._parse, self._otherwise = path, parse, otherwise
-        self._data: bytes | None = read_small_file(path)
-        self._complaint = ""
-        super().__init__(self._read, parse(self._data))
+        self._data: bytes | None = None
+        self._complaint, self._is_first = "", True
+        super().__init__(self._read)
+        self._is_first = False
 
     def _read(self) -> _T:
         try:
@@ -88,11 +91,14 @@ class Rotating(Latest[_T]):
                 return self._value
             value, self._data, self._complaint = self._parse(data), data, ""
         except ValueError as error:
+            if self._is_first and self._otherwise is None:
+                raise
             self._data = None
             if str(error) != self._complaint:
                 self._complaint = str(error)
                 fate = "What it last held stands" if self._otherwise is None else "It admits nobody"
                 log.error("%r cannot be used: %s. %s.", self._path, error, fate)
             return self._value if self._otherwise is None else self._otherwise
-        log.info("Read %r again.", self._path)
+        if not self._is_first:
+            log.info("Read %r again.", self._path)
         return value

@@ -1,6 +1,7 @@
 """The file of rules, and files that rotate."""
 
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -44,7 +45,6 @@ def test_only_a_star_is_special(name, pattern):
         ("[[rules]]\ntoken_file = 'worker'", "rule 1, give patterns"),
         ("[[rules]]\ntoken_file = 'worker'\nraed = ['a']", "no key 'raed'"),
         ("[[rules]]\ntoken_file = 'worker'\nread = [1]", "list of strings"),
-        ("[[rules]]\ntoken_file = 'absent'\nread = ['a']", "'absent'.*No such file"),
         ("[[rules]]\nservice_accounts = ['a/b']\nread = ['a']", "NAMESPACE:NAME"),
         ("[[rules]]\nservice_accounts = ['a:b']\nread = ['a']", "need `audiences`"),
         ("grant_seconds = nan", "from 1 to"),
@@ -90,6 +90,31 @@ def test_rules_and_their_tokens_change_without_a_restart(tmp_path, monkeypatch, 
         (tmp_path / "worker").unlink()
         eventually(lambda: not admits(coordinator, "new", token="rotated"))
         assert admits(coordinator, token="trainer")
+
+
+@pytest.mark.parametrize("revoke", [Path.unlink, lambda path: path.write_text("")])
+def test_a_revoked_token_stops_neither_other_changes_nor_a_restart(
+    tmp_path, monkeypatch, caplog, revoke
+):
+    look_often(monkeypatch)
+    rules = (ours := write_rules(tmp_path))["access"]
+    with ww.serve(**ours) as coordinator:
+        revoke(tmp_path / "neighbour")
+        replace(rules, rules.read_text().replace('read = ["policy*"]', 'read = ["new"]'))
+        eventually(lambda: not admits(coordinator, token="worker"))
+    caplog.clear()
+    with ww.serve(**ours) as coordinator:
+        assert re.search("neighbour' cannot be used.*admits nobody", caplog.text)
+        assert not admits(coordinator, "other", token="neighbour")
+        replace(tmp_path / "neighbour", "back")
+        eventually(lambda: admits(coordinator, "other", token="back"))
+
+
+def test_a_comment_in_a_token_file_is_no_token(tmp_path):
+    (file := tmp_path / "token").write_text("\ufeff# new\r\none \r\n\ufefftwo\n  #\n")
+    with ww.serve(token_file=file) as coordinator:
+        tried = ("one", "two", "# new", "#")
+        assert [token for token in tried if admits(coordinator, token=token)] == ["one", "two"]
 
 
 def test_a_token_file_that_is_emptied_does_not_open_the_door(tmp_path, monkeypatch, caplog):

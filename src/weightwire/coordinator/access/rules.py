@@ -83,10 +83,8 @@ def _rule(folder: str, table: Mapping[str, Any]) -> Rule:
     rights = Caller(f"The token of {path!r}", _strings(table, "read"), _strings(table, "publish"))
     if not (rights.reads or rights.publishes):
         raise ValueError("give patterns of models in `read` or `publish`")
-    try:
-        tokens = Rotating(os.path.join(folder, path), parse_tokens, _NOBODY) if path else None
-    except ValueError as error:
-        raise ValueError(f"for the token_file {path!r}, {error}") from None
+    # Removing the file revokes it, which must stop neither a restart nor a change of other rules.
+    tokens = Rotating(os.path.join(folder, path), parse_tokens, _NOBODY) if path else None
     return Rule(rights, tokens, accounts)
 
 
