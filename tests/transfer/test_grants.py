@@ -124,6 +124,19 @@ def test_a_grant_lapses_at_the_holder_and_the_rest_go_on(tmp_path, monkeypatch, 
         eventually(lambda: knock(worker, version, keys_of(trainer, "policy")) is None)
 
 
+def test_a_holder_catches_up_with_grants_between_heartbeats(tmp_path, monkeypatch, connect):
+    look_often(monkeypatch)
+    with ww.serve(**write_rules(tmp_path, grant_seconds=997), lease=600) as coordinator:
+        trainer, worker = (connect(coordinator.address, token=t) for t in ("trainer", "worker"))
+        trainer.publish("policy", "1", WEIGHTS)
+        time.sleep(1.1)  # For the first heartbeat.
+        old = set(keys_of(trainer, "policy"))
+        write_rules(tmp_path, grant_seconds=61.3)
+        eventually(lambda: set(keys_of(worker, "policy")) - old)
+        late = connect(coordinator.address, token="worker")
+        assert_same_bytes(late.pull("policy", "1").tensors, WEIGHTS)
+
+
 def test_a_reader_asks_for_a_grant_when_it_has_none_left(ruled):
     ruled("trainer").publish("policy", "1", WEIGHTS)
     worker = ruled("worker")

@@ -1,13 +1,13 @@
 """The client of the coordinator's directory."""
 
-import math
+import threading
 import time
 import uuid
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-from weightwire.errors import Unauthorized, Unavailable
+from weightwire.errors import WeightwireError
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.link import BRIEFLY, Link
 from weightwire.protocol.names import MAX_ITEMS
@@ -18,6 +18,7 @@ _CALLS = pb.DESCRIPTOR.services_by_name["Coordinator"]
 SERVICE = Service(_CALLS.full_name, _CALLS, 16 << 20)
 FIRST_FOLLOW_SECONDS = 5.0  # Until a reply to Follow has said how often to repeat it.
 
+_GRANT_FRESH_SECONDS = 0.25
 _GRANT_RETRY_SECONDS = 5.0
 _T = TypeVar("_T")
 
@@ -25,7 +26,8 @@ _T = TypeVar("_T")
 class DirectoryClient(Link):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, SERVICE)
-        self._grant_failed_at = -math.inf
+        self._renewing = threading.Lock()
+        self._renewable_at: dict[str, float] = {}
 
     def call(self, method: str, request: Any, patience: float | None, wait: float = 0) -> Any:
         reply = super().call(method, request, patience, wait)
@@ -35,20 +37,28 @@ class DirectoryClient(Link):
 
     def secrets_for(self, model: str) -> tuple[str, ...]:
         """What a reader proves to holders. It goes on with what it has if no more can be had."""
-        is_due = time.monotonic() - self._grant_failed_at > _GRANT_RETRY_SECONDS
-        if is_due and self.keyring.is_running_out(model):
-            try:
-                self.keyring.learn(super().call("Grant", pb.GrantRequest(model=model), 0))
-            except (Unavailable, Unauthorized):
-                self._grant_failed_at = time.monotonic()
+        if self.keyring.is_running_out(model):
+            self.renew_grants(model)
         return self.keyring.to_read(model)
+
+    def renew_grants(self, model: str) -> None:
+        """Seldom, however often it is asked to, for strangers can make a holder ask."""
+        with self._renewing:
+            now = time.monotonic()
+            self._renewable_at = {m: at for m, at in self._renewable_at.items() if at > now}
+            if model not in self._renewable_at:
+                try:
+                    self.keyring.learn(super().call("Grant", pb.GrantRequest(model=model), 0))
+                    rest = _GRANT_FRESH_SECONDS
+                except WeightwireError:
+                    rest = _GRANT_RETRY_SECONDS
+                self._renewable_at[model] = time.monotonic() + rest
 
     def announce(
         self, record: pb.Record, holder: pb.Holder | None, patience: float | None
     ) -> pb.AnnounceReply:
         request = pb.AnnounceRequest(record=record, holder=holder)
-        with self.keyring.awaiting(record.name.model):
-            reply: pb.AnnounceReply = self.call("Announce", request, patience)
+        reply: pb.AnnounceReply = self.call("Announce", request, patience)
         return reply
 
     def heartbeat(

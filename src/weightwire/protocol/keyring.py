@@ -7,9 +7,7 @@ and a holder prove it to each other as they would the shared token.
 import re
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from weightwire.errors import InvalidInput
 from weightwire.protocol import auth
@@ -49,8 +47,7 @@ class Keyring:
         self.is_granted = False  # The coordinator has rules.
         self._drain_keys: tuple[str, ...] = ()
         self._keys: dict[str, dict[str, float]] = {}
-        self._awaited: Counter[str] = Counter()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._headers: tuple[tuple[str, ...], tuple[tuple[str, str], ...]] = (), ()
 
     def headers(self) -> tuple[tuple[str, str], ...]:
@@ -74,7 +71,7 @@ class Keyring:
 
     def learn(self, grants: Grants) -> None:
         now = time.monotonic()
-        with self._changed:
+        with self._lock:
             self.owner, self._drain_keys = grants.owner, tuple(grants.drain_keys)
             self.is_granted = grants.has_rules
             for grant in grants.grants:
@@ -87,23 +84,7 @@ class Keyring:
                 if (live := [(key, until) for key, until in keys.items() if until > now])
             }
 
-    @contextmanager
-    def awaiting(self, model: str) -> Iterator[None]:
-        """Around a call that lists us, for a reader may dial before its reply brings the grants."""
-        with self._changed:
-            self._awaited[model] += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._awaited -= Counter([model])
-                self._changed.notify_all()
-
-    def wait_for_grants(self, model: str, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: model not in self._awaited, seconds)
-
     def _granted(self, model: str, lasting: float) -> list[str]:
-        with self._changed:
+        with self._lock:
             then = time.monotonic() + lasting
             return [key for key, until in self._keys.get(model, {}).items() if until > then]

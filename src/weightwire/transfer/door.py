@@ -7,15 +7,12 @@ import socket
 from weightwire.addresses import Address
 from weightwire.protocol import auth, greeting
 from weightwire.protocol.coordinator_pb2 import Name, Version
-from weightwire.protocol.keyring import Keyring
 from weightwire.protocol.peer_pb2 import Draining, Inventory, Open, Opened, Refusal, Reply, Request
 from weightwire.transfer.offer import Offer
 from weightwire.transfer.session import WAIT_SECONDS, Refuse, Session, Shop
 from weightwire.transport.channel import Channel, LinkError
 
 log = logging.getLogger(__name__)
-
-_GRANTS_SECONDS = 2.0
 
 
 def serve_channel(channel: Channel, shop: Shop) -> None:
@@ -45,7 +42,7 @@ def _answer_one_pull(channel: Channel, shop: Shop, nonce: bytes) -> bool:
         if not (asked := channel.receive(Request, greeting.MAX_OPEN_BYTES)).ByteSize():  # A knock.
             asked = channel.receive(Request, greeting.MAX_OPEN_BYTES)
         request: Open = asked.open
-        key = _shared_key(request, shop.keyring, nonce)
+        key = _shared_key(request, shop, nonce)
         channel.mark_known()
         relay = shop.relays.get(request.holder_id)
         if relay is None or relay.model != request.model or relay.settled.wait(WAIT_SECONDS):
@@ -71,17 +68,24 @@ def _answer_one_pull(channel: Channel, shop: Shop, nonce: bytes) -> bool:
     return False
 
 
-def _shared_key(request: Open, keyring: Keyring, nonce: bytes) -> str:
+def _shared_key(request: Open, shop: Shop, nonce: bytes) -> str:
+    """A reader's grants may be newer than those of our last heartbeat, or come before our first."""
+    keyring = shop.keyring
     model = request.inquiry.model if request.HasField("inquiry") else request.model
-    for wait in (0, _GRANTS_SECONDS):
-        if wait:
-            keyring.wait_for_grants(model, wait)
+    for is_again in (False, True):
+        if is_again and _has(shop, model):
+            shop.renew_grants(model)
         for key in keyring.to_drain() if request.drain else keyring.to_read(model):
             expected = auth.reader_proof(key, nonce, request.nonce)
             if any(auth.matches(proof, expected) for proof in request.proofs):
                 return key
     why = "it has another token" + ", and shares no grant for the model" * keyring.is_granted
     raise Refuse(Refusal.UNAUTHORIZED, why, keyring.owner if request.drain else "")
+
+
+def _has(shop: Shop, model: str) -> bool:
+    held = (offer.record.name.model for offer in list(shop.offers.values()))
+    return model in held or any(relay.model == model for relay in list(shop.relays.values()))
 
 
 def _admit(channel: Channel, request: Open, shop: Shop) -> Offer:

@@ -113,6 +113,7 @@ class Node:
                 shop = Shop(
                     self.settings,
                     self.directory.keyring,
+                    self.directory.renew_grants,
                     self._offers,
                     self._relays,
                     self.outlets,

@@ -42,6 +42,9 @@ class PeerDirectory:
     def secrets_for(self, model: str) -> tuple[str, ...]:
         return self.keyring.tokens()
 
+    def renew_grants(self, model: str) -> None:
+        """Only a coordinator has rules."""
+
     def find(
         self,
         name: pb.Name,

@@ -49,6 +49,7 @@ class Shop:
 
     settings: Settings
     keyring: Keyring
+    renew_grants: Callable[[str], None]
     offers: Mapping[str, Offer]
     relays: Mapping[str, Relay]  # The pulls under way, even those that have no offer yet.
     outlets: Mapping[str, "Outlet"]
