@@ -177,6 +177,23 @@ def test_readers_bring_back_what_was_published_and_nothing_else(tmp_path, addres
                 worker._node.directory.announce(forged, None, 5)
 
 
+def test_a_reader_brings_a_version_back_after_the_coordinators_token_has_rotated(
+    tmp_path, address, connect, monkeypatch
+):
+    look_often(monkeypatch)
+    (own := tmp_path / "own").write_text("old")
+    ours = {"access": write_rules(tmp_path)["access"], "token_file": own, "lease": 1}
+    with ww.serve(address, **ours):
+        trainer, worker = connect(address, token="trainer"), connect(address, token="worker")
+        with trainer.publish("policy", "1", WEIGHTS):
+            offer = worker.pull("policy", "1")._offer
+        first = offer.record.seal
+        replace(own, "new")
+        eventually(lambda: offer.record.seal != first)
+    with ww.serve(address, **ours):
+        assert_same_bytes(trainer.pull("policy", "1").tensors, WEIGHTS)
+
+
 def test_one_who_may_only_read_loads_a_checkpoint_and_serves_it_once_it_is_listed(
     tmp_path, connect, caplog
 ):

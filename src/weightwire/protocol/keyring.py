@@ -66,6 +66,11 @@ class Keyring:
     def to_drain(self) -> tuple[str, ...]:
         return (*self.tokens(), *self._drain_keys)
 
+    @property
+    def signer(self) -> str:
+        """Changes when the coordinator's token does, for one whom the rules limit."""
+        return "".join(self._drain_keys[:1])
+
     def is_running_out(self, model: str) -> bool:
         return self.is_granted and not self._granted(model, _RUNNING_OUT_SECONDS)
 

@@ -30,6 +30,7 @@ class Presence:
         self._directory, self._sampler, self._following = directory, sampler, following
         self._listed: set[Offer] = set()
         self._interval = _RETRY_SECONDS
+        self._signer = directory.keyring.signer
         self._stopped = threading.Event()
         self._thread = threading.Thread(
             target=self._keep_beating, name="weightwire-heartbeat", daemon=True
@@ -102,9 +103,12 @@ class Presence:
                 claims = [offer.claim for offer in listed]
                 reply = self._directory.heartbeat(claims, self.load, followers)
             self._interval = reply.heartbeat_seconds or _RETRY_SECONDS
-            forgotten = set(reply.forgotten)
+            forgotten, signer = set(reply.forgotten), self._directory.keyring.signer
+            # A record that an old token sealed could not be brought back to a store that lost it.
+            needs_seals = self._signer not in ("", signer)
             for offer in listed:
-                if offer.id in forgotten and offer.admitting:
+                if (needs_seals or offer.id in forgotten) and offer.admitting:
                     # Whoever may only read it is listed once another has published it.
                     with suppress(Unauthorized):
                         self.announce_or_give_up(offer)
+            self._signer = signer
