@@ -211,7 +211,7 @@ def test_a_holder_is_drained_by_its_own_token_or_the_coordinators(ruled, address
     ruled("trainer", name="a").publish("policy", "1", WEIGHTS)
     (worker := ruled("worker", name="b")).pull("policy", "1")
     monkeypatch.setenv("WEIGHTWIRE_TOKEN", "worker")
-    with pytest.raises(ww.Unauthorized):
+    with pytest.raises(ww.Unauthorized, match="it has another token: set"):
         drain_holder(address, "a", 5)
     drain_holder(address, "b", 5)
     assert [holder.name for holder in listed(worker).holders] == ["a"]

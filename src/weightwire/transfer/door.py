@@ -79,8 +79,10 @@ def _shared_key(request: Open, shop: Shop, nonce: bytes) -> str:
             expected = auth.reader_proof(key, nonce, request.nonce)
             if any(auth.matches(proof, expected) for proof in request.proofs):
                 return key
+    if request.drain:
+        raise Refuse(Refusal.UNAUTHORIZED, "it has another token", keyring.owner)
     why = "it has another token" + ", and shares no grant for the model" * keyring.is_granted
-    raise Refuse(Refusal.UNAUTHORIZED, why, keyring.owner if request.drain else "")
+    raise Refuse(Refusal.UNAUTHORIZED, why)
 
 
 def _has(shop: Shop, model: str) -> bool:
