@@ -42,7 +42,7 @@ class Request(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., manifest: _Optional[bytes] = ..., read: _Optional[_Union[Selection, _Mapping]] = ..., digest: _Optional[_Union[Selection, _Mapping]] = ..., verify: _Optional[_Union[Selection, _Mapping]] = ..., done: bool = ..., expect: _Optional[_Union[Selection, _Mapping]] = ..., vouch: bool = ..., leave: bool = ..., patch: _Optional[_Union[Selection, _Mapping]] = ..., digest_kind: _Optional[str] = ..., wanted_by_others: bool = ..., on_gpu: bool = ..., reader: _Optional[str] = ..., densest: _Optional[float] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("nonce", "proofs", "holder_id", "content", "transport", "pull_id", "inquiry", "drain", "model")
+    __slots__ = ("nonce", "proofs", "holder_id", "content", "transport", "pull_id", "inquiry", "drain", "model", "key")
     NONCE_FIELD_NUMBER: _ClassVar[int]
     PROOFS_FIELD_NUMBER: _ClassVar[int]
     HOLDER_ID_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Open(_message.Message):
     INQUIRY_FIELD_NUMBER: _ClassVar[int]
     DRAIN_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
     nonce: bytes
     proofs: _containers.RepeatedScalarFieldContainer[bytes]
     holder_id: str
@@ -61,7 +62,8 @@ class Open(_message.Message):
     inquiry: _coordinator_pb2.Name
     drain: bool
     model: str
-    def __init__(self, nonce: _Optional[bytes] = ..., proofs: _Optional[_Iterable[bytes]] = ..., holder_id: _Optional[str] = ..., content: _Optional[str] = ..., transport: _Optional[str] = ..., pull_id: _Optional[bytes] = ..., inquiry: _Optional[_Union[_coordinator_pb2.Name, _Mapping]] = ..., drain: bool = ..., model: _Optional[str] = ...) -> None: ...
+    key: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, nonce: _Optional[bytes] = ..., proofs: _Optional[_Iterable[bytes]] = ..., holder_id: _Optional[str] = ..., content: _Optional[str] = ..., transport: _Optional[str] = ..., pull_id: _Optional[bytes] = ..., inquiry: _Optional[_Union[_coordinator_pb2.Name, _Mapping]] = ..., drain: bool = ..., model: _Optional[str] = ..., key: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("block_ranges", "slices", "slice_word")

@@ -146,8 +146,8 @@ class Dialer:
                 self._note(history, ways[0], LinkError(why, lasting=True))
                 continue
             history.attempts += 1
-            model = self._relay.model
-            source = self._kind(self._node, holder, transport, model, content, self._timeout)
+            model, key = self._relay.model, self._relay.key
+            source = self._kind(self._node, holder, transport, model, content, self._timeout, key)
             source.detours = history.detours
             attempt = self._attempts[holder.id] = _Attempt(source, now, seconds)
             threading.Thread(

@@ -94,6 +94,8 @@ def _admit(channel: Channel, request: Open, shop: Shop) -> Offer:
     offer = shop.offers.get(request.holder_id)
     if offer and offer.record.name.model != request.model:
         offer = None
+    if offer and offer.relay is not None and not offer.relay.may_feed(request.key):
+        raise Refuse(Refusal.NOT_HELD, "it is still reading, and comes after this reader")
     if offer and offer.content == request.content and offer.admit(channel, request):
         return offer
     if offer and offer.spoiled:

@@ -4,7 +4,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -47,6 +47,7 @@ class PeerSource:
         model: str,
         content: str,
         timeout: float,
+        key: Sequence[int] = (),
     ) -> None:
         self.id, self.name, self.address = holder.id, holder.name, holder.address
         self.transport = transport.name
@@ -65,6 +66,7 @@ class PeerSource:
             content=holder.rank.content or content,
             transport=transport.name,
             pull_id=secrets.token_bytes(16),
+            key=key,
         )
         self._lock = threading.Lock()
         self._aborted = False

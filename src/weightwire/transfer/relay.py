@@ -2,7 +2,7 @@
 
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,6 +16,7 @@ class Relay:
     def __init__(self, model: str) -> None:
         self.id, self.model = uuid.uuid4().hex, model
         self.verified_bytes = self.front_bytes = 0
+        self.key: tuple[int, ...] = ()  # Its place in the order of readers, once it has one.
         self.upstream: list[Mark] = []
         self.followed = False  # Whether anybody has come to read from it.
         self.drained = False
@@ -30,6 +31,10 @@ class Relay:
     @property
     def complete(self) -> bool:
         return self.front_bytes == COMPLETE
+
+    def may_feed(self, key: Sequence[int]) -> bool:
+        """Its listing may say otherwise: a Join that was repeated can have been given two keys."""
+        return self.complete or not key or self.key < tuple(key)
 
     def watch(self, verified: Bools) -> None:
         """The pull sets a block's digest, then its flag here, then calls `advance`."""

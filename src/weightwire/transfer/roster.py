@@ -247,6 +247,7 @@ class Roster:
                 picks = self._assigned = dict(reply.reading.sources)
             me = seated(self.me, reply.reading.key, picks)
             me.reading.revision = reply.reading.revision
+            self._relay.key = tuple(me.reading.key)
             self.me = me  # Before any relay is known, for whom we may read depends on our key.
             if reply.members:
                 self._learn(reply.members)
