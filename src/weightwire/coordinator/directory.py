@@ -18,6 +18,7 @@ from weightwire.coordinator.ranks import Ranks
 from weightwire.coordinator.readers import Readers, as_seen_from
 from weightwire.coordinator.records import Records
 from weightwire.coordinator.stores.base import Store
+from weightwire.coordinator.threads import computing
 from weightwire.coordinator.views import Views
 from weightwire.coordinator.watching import SharedLooks, watch
 from weightwire.fabric.excerpts import FEW_MEMBERS, some_holders
@@ -98,12 +99,14 @@ class Directory:
             request.follower.model = name.model  # The one that the caller may read.
             checks.check_followers([request.follower])
             self._followers.note(request.follower, 2 * FIRST_FOLLOW_SECONDS)
+
+        def look() -> pb.FindReply:
+            with computing():
+                return self._find(request)
+
+        prefixes = (record_key(name), holder_key(name))
         reply = watch(
-            self._store,
-            (record_key(name), holder_key(name)),
-            request.wait_seconds,
-            lambda: self._find(request),
-            lambda reply: reply.tag != request.seen_tag,
+            self._store, prefixes, request.wait_seconds, look, lambda r: r.tag != request.seen_tag
         )
         as_seen_from(request.network, reply.version.holders)
         if not reply.version.holders:
@@ -114,7 +117,8 @@ class Directory:
         checks.check_name(request.name)
         checks.check_holder(request.reader, listens=bool(request.reader.transports))
         check_text("content id", request.reader.reading.content)
-        return self._readers.join(request)
+        with computing():
+            return self._readers.join(request)
 
     def leave(self, request: pb.Claim) -> pb.Empty:
         checks.check_claims([request])

@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Self
 
@@ -18,7 +18,7 @@ from weightwire.addresses import Address
 from weightwire.coordinator.access.callers import Caller
 from weightwire.coordinator.access.door import Door
 from weightwire.coordinator.access.grants import Signer
-from weightwire.coordinator.calls import STOPPING, Calls, waits_of
+from weightwire.coordinator.calls import STOPPING, Calls, streams_of, waiting, waits_of
 from weightwire.coordinator.crowd import Crowd
 from weightwire.coordinator.directory import Directory
 from weightwire.coordinator.limits import MAX_CALLS, options_for, room_for_connections
@@ -131,7 +131,7 @@ class Coordinator:
     def _mount(self, mounts: Sequence[Mount]) -> None:
         self._health = health.HealthServicer()
         for service, rules, permits, is_open in mounts:
-            guard = partial(self._guard, is_open, waits_of(service))
+            guard = partial(self._guard, is_open, waits_of(service), streams_of(service))
             handlers = routes(service, rules, guard, permits if self._door.rules else None)
             self._server.add_generic_rpc_handlers([handlers])
             self._health.set(service.path, health_pb2.HealthCheckResponse.SERVING)
@@ -139,14 +139,20 @@ class Coordinator:
 
     @contextmanager
     def _guard(
-        self, is_open: bool, waits: frozenset[str], call: str, context: grpc.ServicerContext
+        self,
+        is_open: bool,
+        waits: frozenset[str],
+        streams: frozenset[str],
+        call: str,
+        context: grpc.ServicerContext,
     ) -> Iterator[Caller | None]:
         with self._meter.counting(call), self._calls.during(context, may_wait=call in waits):
             try:
                 caller = None if is_open else self._door.identify(context.invocation_metadata())
                 if caller is not None:
                     self._crowd.vouch_for(context.peer())
-                yield caller
+                with waiting() if call in streams else nullcontext():
+                    yield caller
             except StoreError as error:
                 why = f"The store is not working: {error}" if self._is_serving else STOPPING
                 raise Status(grpc.StatusCode.UNAVAILABLE, why) from None

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
+from weightwire.coordinator.calls import waiting
 from weightwire.coordinator.stores.base import Store
 from weightwire.protocol.link import MAX_WATCH_SECONDS
 
@@ -25,17 +26,20 @@ def watch(
 ) -> _T:
     deadline = time.monotonic() + (min(seconds, MAX_WATCH_SECONDS) if seconds > 0 else 0)
     with store.watch(prefixes) as changed:
-        while True:
-            began = time.monotonic()
-            if is_news(answer := look()) or began >= deadline:
-                return answer
-            now = time.monotonic()
-            time.sleep(
-                max(min(_REST_PER_LOOK * (now - began), _MAX_REST_SECONDS, deadline - now), 0)
-            )
-            if not changed.wait(deadline - time.monotonic()):
-                return answer
-            changed.clear()
+        began = time.monotonic()
+        if is_news(answer := look()) or began >= deadline:
+            return answer
+        with waiting():
+            while True:
+                now = time.monotonic()
+                rest = min(_REST_PER_LOOK * (now - began), _MAX_REST_SECONDS, deadline - now)
+                time.sleep(max(rest, 0))
+                if not changed.wait(deadline - time.monotonic()):
+                    return answer
+                changed.clear()
+                began = time.monotonic()
+                if is_news(answer := look()) or began >= deadline:
+                    return answer
 
 
 @dataclass

@@ -62,7 +62,7 @@ class Store(Protocol):
     ) -> AbstractContextManager[Watch]:
         """Hears of this coordinator's writes before `swap` returns, and of others' soon after.
 
-        With `by_key` it also remembers which keys changed.
+        It hears of loose keys too. With `by_key` it also remembers which keys changed.
         """
 
     def close(self) -> None:
