@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import resource
 import sys
 
@@ -16,10 +17,15 @@ _SPARE_FILES = 200
 def _parser():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.coordinator", description=__doc__)
     add, counts = parser.add_argument, {"type": int, "nargs": "*", "metavar": "N"}
-    add("--store", action="append", choices=STORES, help="may be repeated (default: all)")
-    add("--holders", default=[500, 1000, 2500, 5000], help="(default: %(default)s)", **counts)
-    add("--readers", default=[100, 500, 1000], help="(default: %(default)s)", **counts)
-    add("--seconds", type=float, default=7, help="of heartbeats at each size (default: 7)")
+    add(
+        "--store",
+        action="append",
+        choices=STORES,
+        help="may be repeated (default: all but sqlite-file)",
+    )
+    add("--holders", default=[500, 2000, 5000], help="(default: %(default)s)", **counts)
+    add("--readers", default=[1000], help="(default: %(default)s)", **counts)
+    add("--seconds", type=float, default=6, help="of heartbeats at each size (default: 6)")
     add("--json", action="store_true", help="print all the results, and no table")
     return parser
 
@@ -34,11 +40,13 @@ def main():
     if most < (needed := sum(holders[-1:] + readers[-1:]) + _SPARE_FILES):
         sys.exit(f"This needs {needed:,} open files, and the limit is {most:,}: raise `ulimit -Hn`")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.disable()  # These clients stand for thousands of processes, which never pause together.
     results = {}
-    for store in options.store or STORES:
+    for store in options.store or ("sqlite", "redis", "kubernetes"):
         print(f"On {store}:", file=sys.stderr, flush=True)
         with coordinator_on(store) as rig:
             results[store] = asyncio.run(measure(rig, holders, readers, options.seconds))
+        gc.collect()
     say_json(results) if options.json else say_results(results)
 
 

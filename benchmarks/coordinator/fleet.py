@@ -1,6 +1,6 @@
 """Thousands of clients in one process. Each has its own connection, and makes a real one's calls.
 
-They move no bytes, so a reader stays at the start of its pull until it is told to leave.
+They move no bytes. A reader reports the progress of a pull that takes a minute.
 """
 
 import asyncio
@@ -25,8 +25,8 @@ HOSTS_PER_RACK, RACKS_PER_BLOCK = 32, 8
 _NBYTES = 16 << 30
 _MANIFEST = hashlib.md5(b"manifest").digest()
 _PROOF = ((auth.COORDINATOR_HEADER, auth.coordinator_proof("")),)
-_CALL_SECONDS = 120
-_ARRIVING_AT_ONCE = 16
+_CALL_SECONDS, _PULL_SECONDS = 120, 60
+_ARRIVING_AT_ONCE = 32
 
 
 def record_of(model):
@@ -97,6 +97,9 @@ class Client:
         claim = pb.Claim(name=record_of(model).name, holder_id=self.listing.id)
         await self.call("Leave", claim)
         await self.call("Follow", pb.FollowRequest(followers=[self._follower(model)]))
+        await self.close()
+
+    async def close(self):
         await self._channel.close()
 
     def _start(self, work):
@@ -124,10 +127,12 @@ class Client:
             await asyncio.sleep((await self.call("Follow", request)).heartbeat_seconds)
 
     async def _keep_reading(self, name, reply):
-        pause = FIRST_BEAT_SECONDS
+        pause, began = FIRST_BEAT_SECONDS, time.monotonic()
         while True:
             await asyncio.sleep(max(pause, reply.rest_seconds))
             pause = min(pause * BEAT_GROWTH, reply.heartbeat_seconds)
+            share = min((time.monotonic() - began) / _PULL_SECONDS, 1)
+            self.listing.reading.verified_bytes = int(share * _NBYTES)
             reply = await self._join(name)
 
     async def _join(self, name):
@@ -146,9 +151,20 @@ class Fleet:
         if not task.cancelled():
             self._failures.append(task.exception())
 
-    def require_health(self):
+    async def require_health(self, model):
         if self._failures:
             raise SystemExit(f"{len(self._failures)} clients failed: {self._failures[0]}")
+        lapsed = {holder.listing.id for holder in self.holders}
+        if lapsed:
+            lapsed -= {holder.id for holder in (await self.listed(model)).holders}
+        if lapsed := lapsed | self.forgotten:
+            raise SystemExit(f"{len(lapsed):,} live holders were dropped")
+
+    async def close(self):
+        clients = (self._observer, *self.holders)
+        for client in clients:
+            client.fall_silent()
+        await asyncio.gather(*(client.close() for client in clients))
 
     async def grow(self, model, count):
         hosts = iter(range(len(self.holders), count))
@@ -171,4 +187,6 @@ class Fleet:
         began, request = time.monotonic(), pb.FindRequest(name=record_of(model).name)
         while (reply := await self._observer.call("Find", request)).version.holders:
             request.seen_tag, request.wait_seconds = reply.tag, 20
+            if time.monotonic() > began + _CALL_SECONDS:
+                raise SystemExit("A dead holder was never dropped")
         return time.monotonic() - began

@@ -11,6 +11,7 @@ def _judged(text, is_met):
 
 
 def _say_table(head, rows):
+    say("")
     for cells in (head, ["---"] * len(head), *rows):
         say(f"| {' | '.join(cells)} |")
     say("")
@@ -21,11 +22,11 @@ def _holders_row(store, each):
     return (
         store,
         f"{holders:,}",
+        f"{each['calls_a_second']:.0f}",
         _judged(f"{cores:.2f}", cores <= _CORES or holders > _HOLDERS),
         f"{1000 * cores / holders:.3f}",
         f"{each['store_cores']:.2f}" if store in ("redis", "kubernetes") else "",
         f"{each['api_requests_a_second']:.1f}" if store == "kubernetes" else "",
-        _judged(str(each["dropped"]), not each["dropped"]),
         _judged(f"{dead:.1f} s", dead <= _DEAD_SECONDS) if dead else "",
     )
 
@@ -45,11 +46,11 @@ def _readers_row(store, each):
 
 
 def say_results(results):
-    say(f"Targets: {_HOLDERS:,} holders on {_CORES} cores, the dead gone in {_DEAD_SECONDS} s.\n")
-    head = ["Store", "Holders", "Cores", "Per 1,000", "Store's cores", "API requests/s"]
+    say(f"Targets: {_HOLDERS:,} holders on {_CORES} cores, the dead gone in {_DEAD_SECONDS} s.")
+    head = ["Store", "Holders", "Calls/s", "Cores", "Per 1,000", "Store's cores", "API requests/s"]
     rows = [_holders_row(store, each) for store in results for each in results[store]["holders"]]
-    _say_table([*head, "Dropped", "Dead one listed for"], rows)
-    say(f"Target: {_READERS:,} readers placed in {_PLACING_SECONDS} s.\n")
+    _say_table([*head, "Dead one listed for"], rows)
+    say(f"Target: {_READERS:,} readers placed in {_PLACING_SECONDS} s.")
     head = ["Store", "Readers", "Holders", "Placed in", "Coordinator's CPU", "API requests"]
     rows = [_readers_row(store, each) for store in results for each in results[store]["readers"]]
     _say_table([*head, "Depth", "Most feeds from one"], rows)

@@ -11,7 +11,7 @@ from benchmarks.coordinator.fleet import Client, Fleet
 from weightwire.fabric.swarm import FEEDS, may_read
 
 _HELD = "held"
-_SETTLE_SECONDS = 2
+_SETTLE_SECONDS = 6  # For the coordinator to set the pace of the heartbeats.
 
 
 async def measure(rig, holders, readers, seconds):
@@ -26,8 +26,7 @@ async def measure(rig, holders, readers, seconds):
         steady.append(await _steady(rig, fleet, seconds, times_a_death=count == holders[-1]))
     for count in readers if holders else ():
         bursts.append(await _burst(rig, fleet, _HELD, count, holders[-1]))
-    for holder in fleet.holders:
-        holder.fall_silent()
+    await fleet.close()
     return {"holders": steady, "readers": bursts}
 
 
@@ -41,15 +40,13 @@ async def _steady(rig, fleet, seconds, *, times_a_death):
         await death
     after, calls = rig.spent(), fleet.calls.total() - calls
     spent = after._replace(api_requests=await asyncio.to_thread(rig.api_requests)).since(before)
-    listed = {holder.id for holder in (await fleet.listed(_HELD)).holders}
-    fleet.require_health()
+    await fleet.require_health(_HELD)
     return _noted(
         holders=len(fleet.holders),
         calls_a_second=calls / spent.seconds,
         cores=spent.cpu / spent.seconds,
         store_cores=spent.store_cpu / spent.seconds,
         api_requests_a_second=spent.api_requests / spent.seconds,
-        dropped=len(fleet.forgotten | ({h.listing.id for h in fleet.holders} - listed)),
         dead_seconds=death and death.result(),
     )
 
@@ -64,13 +61,13 @@ async def _burst(rig, fleet, model, count, holders):
     after, calls = rig.spent(), fleet.calls.total() - calls
     spent = after._replace(api_requests=await asyncio.to_thread(rig.api_requests)).since(before)
     version = await fleet.listed(model)
-    fleet.require_health()
+    await fleet.require_health(_HELD)
     for reader in readers:
         reader.fall_silent()
     await asyncio.gather(*(reader.leave(model) for reader in readers))
     if len(version.readers) != count:
         raise SystemExit(
-            f"Only {len(version.readers)} of {count} readers are listed, after {spent}"
+            f"Only {len(version.readers)} of {count} readers are listed after {spent.seconds:.1f} s"
         )
     figures = {"seconds": spent.seconds, "cpu": spent.cpu, "api_requests": spent.api_requests}
     return _noted(readers=count, holders=holders, calls=calls, **figures, **shape_of(version))

@@ -16,7 +16,7 @@ FEW_MEMBERS = 64  # Up to this many, everybody is told of all.
 
 _PER_KIND = 8
 _HOPS = 4  # A relay tells of three sources above it.
-_LEAST_ABOVE, _MOST_ABOVE = 24, 128
+_LEAST_ABOVE, _MOST_ABOVE = 12, 128
 _MOST_HEADS = 128
 
 
