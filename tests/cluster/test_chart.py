@@ -78,6 +78,7 @@ def test_the_api_server_accepts_every_option_under_the_restricted_standard(relea
         "tls": {"existingSecret": "certificate", "mutual": True},
         "origins": ["hf://org/*"],
         "listenHost": "::",
+        "image": {"repository": "registry:5000/weightwire"},
         "seeds": [{"name": "s" * 16, "uris": ["org/model"], "size": "1Ti", "storageClass": "fast"}],
         "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True},
         "env": [{"name": "HF_TOKEN", "value": "x"}],
@@ -117,12 +118,28 @@ def test_the_api_server_accepts_every_option_under_the_restricted_standard(relea
         ({"tls": {"secret": "certificate"}}, "'secret' not allowed"),
         ({"access": {"rules": [{"read": ["*"]}]}}, "needs serviceAccounts or tokenSecret"),
         ({"networkPolicy": {"clients": []}}, "networkPolicy/clients"),
+        ({"store": {"type": None}}, "missing property 'type'"),
+        ({"access": {"grantSeconds": None}}, "missing property 'grantSeconds'"),
+        ({"image": {"repository": "registry:5000/weightwire:1"}}, "put that in image.tag"),
+        ({"seeds": [{"name": "a", "uris": ["org/a"], "size": "1Gi"}] * 2}, "Two seeds"),
     ],
 )
 def test_values_that_would_mislead_are_refused(values, message):
     command = [PROGRAMS / "helm", "template", CHART, "-f", "-"]
     done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
     assert done.returncode and message in done.stderr
+
+
+def test_a_rotated_token_outlives_upgrades_rollbacks_and_uninstalling(release):
+    kubernetes, there = release.kubernetes, ("-n", release.namespace)
+    release.install()
+    rotation = json.dumps({"stringData": {"token": "rotated"}})
+    kubernetes.kubectl("patch", "secret", "weightwire", "-p", rotation, *there)
+    release.install(replicas=3)
+    for verb in (("rollback", "weightwire", "1"), ("uninstall", "weightwire")):
+        subprocess.run([PROGRAMS / "helm", *verb, *there], env=kubernetes.env, check=True)
+    release.install()
+    assert release.secret()["token"] == b"rotated"
 
 
 def test_its_replicas_serve_the_example_with_only_the_charts_rights(release, connect, tmp_path):
@@ -135,6 +152,7 @@ def test_its_replicas_serve_the_example_with_only_the_charts_rights(release, con
     rules = [
         {"serviceAccounts": [f"{namespace}:vllm"], "publish": ["HuggingFaceTB/*"]},
         {"tokenSecret": "analysts", "read": ["*"]},
+        {"tokenSecret": "deleted", "read": ["*"]},
     ]
     release.install(
         access={"rules": rules},

@@ -5,6 +5,7 @@ import os
 import signal
 import ssl
 import subprocess
+import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
@@ -91,7 +92,12 @@ class Pod:
     def _files(self, source):
         if secret := source.get("secret"):
             name = secret.get("secretName") or secret["name"]
-            data = secret_of(self._kubernetes, self._namespace, name)
+            try:
+                data = secret_of(self._kubernetes, self._namespace, name)
+            except urllib.error.HTTPError as error:
+                if error.code == 404 and secret.get("optional"):
+                    return {}
+                raise
             return {item["path"]: data[item["key"]] for item in secret.get("items", ())} or data
         if config := source.get("configMap"):
             path = f"/api/v1/namespaces/{self._namespace}/configmaps/{config['name']}"

@@ -63,6 +63,9 @@ priorityClassName: {{ quote . }}
 {{- end }}
 
 {{- define "weightwire.container" -}}
+{{- if regexMatch ":[^/]*$" (trimSuffix "@sha256" .Values.image.repository) }}
+{{- fail "image.repository has a tag: put that in image.tag" }}
+{{- end -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 securityContext:

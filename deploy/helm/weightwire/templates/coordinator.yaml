@@ -41,6 +41,9 @@ spec:
           {{- include "weightwire.container" . | nindent 10 }}
           args:
             - serve
+            {{- if eq .Values.logFormat "json" }}
+            - --json
+            {{- end }}
             - {{ printf "--listen=%s:8001" .Values.listenHost | quote }}
             - {{ printf "--http=%s:8080" .Values.listenHost | quote }}
             {{- if eq .Values.store.type "kubernetes" }}
@@ -99,7 +102,11 @@ spec:
               {{- $secrets := list }}
               {{- range .Values.access.rules }}{{ $secrets = append $secrets .tokenSecret }}{{ end }}
               {{- range compact $secrets | uniq }}
-              - secret: {name: {{ quote . }}, items: [{key: token, path: {{ printf "tokens/%s" . | quote }}}]}
+              - secret:
+                  name: {{ quote . }}
+                  items: [{key: token, path: {{ printf "tokens/%s" . | quote }}}]
+                  # Or once it is deleted a kubelet would keep its token, and the rules, as they were.
+                  optional: true
               {{- end }}
         {{- end }}
 ---

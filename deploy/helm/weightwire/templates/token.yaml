@@ -1,6 +1,7 @@
 {{- if not .Values.token.existingSecret }}
 {{- $name := include "weightwire.name" . }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
+{{- if not (and (get $kept "token") (get $kept "metrics-token")) }}
 apiVersion: v1
 kind: Secret
 metadata:
@@ -8,9 +9,12 @@ metadata:
   labels:
     {{- include "weightwire.labels" . | nindent 4 }}
   annotations:
-    helm.sh/resource-policy: keep # Running replicas have it too.
+    # A hook is no part of a release, so no rollback brings an old token back, and uninstalling
+    # leaves it for the replicas that have it too.
+    helm.sh/hook: pre-install,pre-upgrade
 data:
   {{- range list "token" "metrics-token" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
+{{- end }}
 {{- end }}
