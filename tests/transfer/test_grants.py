@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import weightwire as ww
 from tests.support.layouts import assert_same_bytes
 from tests.support.rules import ADMIN, RIGHTS, look_often, replace, write_rules
 from tests.support.waiting import eventually, free_port
-from weightwire.cli.admin import drain_holder
+from weightwire.cli.admin import drain_holder, retire_version
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.peer_pb2 import Open, Refusal
 from weightwire.transfer.handshake import Refused, hear_greeting, shake_hands
@@ -83,6 +84,20 @@ def test_each_verb_names_the_right_that_it_lacks(ruled):
         with pytest.raises(ww.Unauthorized, match="'neighbour' may not read 'policy'"):
             verb("policy", "1")
     assert [(info.version, info.holders) for info in worker.versions("policy")] == [("1", 1)]
+
+
+def test_a_retire_that_is_refused_leaves_the_archive_alone(ruled, address, tmp_path, monkeypatch):
+    archive = str(tmp_path / "archive")
+    trainer, worker = (ruled(token, archive=archive) for token in ("trainer", "worker"))
+    with trainer.publish("policy", "1", WEIGHTS) as holding:
+        holding.save()
+    monkeypatch.setenv("WEIGHTWIRE_TOKEN", "worker")
+    for retire in (worker.retire, partial(retire_version, address, archive)):
+        with pytest.raises(ww.Unauthorized, match="may not publish"):
+            retire("policy", "1")
+    assert_same_bytes(worker.pull("policy", "1", timeout=1).tensors, WEIGHTS)
+    trainer.retire("policy", "1")
+    assert trainer.versions("policy") == []
 
 
 @pytest.mark.parametrize("way", ["tcp", "local"])

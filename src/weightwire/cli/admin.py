@@ -50,6 +50,9 @@ def show_status(server: str | None, as_json: bool) -> None:
 def retire_version(server: str | None, archive: str | None, model: str, version: str) -> None:
     settings = Settings.gather({"server": server, "archive": archive})
     name, effort = checked_name(model, version), Effort(_PATIENCE_SECONDS, settings.stall_timeout)
+    if settings.archive:
+        with closing(DirectoryClient(settings)) as directory:
+            directory.require_publish(model)
     was_archived = settings.archive and Archive(settings.archive).retire(model, version, effort)
     try:
         listed = listed_versions(settings, model)

@@ -135,7 +135,7 @@ class Permits:
     def grant(
         self, caller: Caller, request: pb.GrantRequest, answer: Answer[pb.GrantRequest, pb.Grants]
     ) -> pb.Grants:
-        caller.require_read(request.model)
+        (caller.require_publish if request.to_publish else caller.require_read)(request.model)
         answer(request)
         return self._signer.grants(caller, [request.model])
 

@@ -431,10 +431,12 @@ class PostRequest(_message.Message):
     def __init__(self, topic: _Optional[_Iterable[str]] = ..., asker_id: _Optional[str] = ..., began: _Optional[int] = ..., text: _Optional[bytes] = ...) -> None: ...
 
 class GrantRequest(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "to_publish")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    TO_PUBLISH_FIELD_NUMBER: _ClassVar[int]
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    to_publish: bool
+    def __init__(self, model: _Optional[str] = ..., to_publish: bool = ...) -> None: ...
 
 class Grants(_message.Message):
     __slots__ = ("grants", "owner", "drain_keys", "has_rules")

@@ -4,10 +4,11 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-from weightwire.errors import WeightwireError
+from weightwire.errors import Unavailable, WeightwireError
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.link import BRIEFLY, Link
 from weightwire.protocol.names import MAX_ITEMS
@@ -53,6 +54,11 @@ class DirectoryClient(Link):
                 except WeightwireError:
                     rest = _GRANT_RETRY_SECONDS
                 self._renewable_at[model] = time.monotonic() + rest
+
+    def require_publish(self, model: str) -> None:
+        """Before an act elsewhere that a refusal could not undo. Silence is no refusal."""
+        with suppress(Unavailable):
+            super().call("Grant", pb.GrantRequest(model=model, to_publish=True), 0)
 
     def announce(
         self, record: pb.Record, holder: pb.Holder | None, patience: float | None

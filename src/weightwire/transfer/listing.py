@@ -40,6 +40,8 @@ def list_versions(node: Node, model: str) -> list[VersionInfo]:
 def retire(node: Node, name: Name) -> None:
     """The archive first, or a reader could bring the version back from there."""
     if node.archive is not None:
+        if isinstance(node.directory, DirectoryClient):
+            node.directory.require_publish(name.model)
         node.archive.retire(name.model, name.version, _effort_of(node))
     if not may_go_without_coordinator(node):
         return node.directory.retire(name.model, name.version, node.settings.timeout)
