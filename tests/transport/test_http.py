@@ -27,7 +27,7 @@ def start():
     def started(more=(), **options):
         routes = {
             "/open": OpenRoute(lambda: Response(LONG)),
-            "/who": Route(lambda request, who: Response(f"{who} {request.query}".encode())),
+            "/who": Route(lambda request, who: Response(f"{who} {request.path}".encode())),
             **dict(more),
         }
         server = HttpServer(socket.create_server(("127.0.0.1", 0)), routes, admit, **options)
@@ -50,7 +50,7 @@ def exchange(address, data):
 def test_only_open_routes_answer_strangers(start):
     address = start()
     assert get(address, "/open").body == LONG
-    assert get(address, "/who?a=%3C%0A", "right").body == b"alice {'a': '<\\n'}"
+    assert get(address, "/who?a=%3C%0A", "right").body == b"alice /who"
     assert get(address, "/other", "right").status == 404
     for path in ("/who", "/other", "/open/", "/open/../who"):
         reply = get(address, path, "wrong")

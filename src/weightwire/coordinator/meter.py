@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from weightwire.coordinator.access.callers import Caller
+from weightwire.coordinator.calls import waits_of
 from weightwire.coordinator.census import Figures, by_label, by_model
 from weightwire.coordinator.directory import Directory
 from weightwire.coordinator.keys import key_of
@@ -30,7 +31,7 @@ PATIENCE_SECONDS = 4.0  # Prometheus gives a scrape 10.
 
 _PREFIX = "weightwire_coordinator_"
 _METHODS = [call.name for call in SERVICE.calls.methods]
-_WAITS = [c.name for c in SERVICE.calls.methods if "wait_seconds" in c.input_type.fields_by_name]
+_WAITS = sorted(waits_of(SERVICE))
 _REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "INVALID_ARGUMENT")
 _BY_MODEL: Mapping[str, tuple[str, Callable[[Figures], float | None]]] = {
     "holders": ("Live holders, once for each version and variant.", lambda f: f.holders),

@@ -20,7 +20,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from http import HTTPStatus
 from typing import ClassVar, Generic, NamedTuple, TypeVar
-from urllib.parse import parse_qsl
 
 from weightwire.addresses import is_ip
 from weightwire.transport.channel import close_in_children
@@ -56,7 +55,6 @@ _Caller = TypeVar("_Caller")
 class Request(NamedTuple):
     method: str
     path: str
-    query: Mapping[str, str]
     headers: Mapping[str, str]
     """With names in lower case."""
 
@@ -251,11 +249,9 @@ def _parse(head: bytes) -> Request:
         raise Refusal(
             HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, "The request has too many headers"
         ) from None
-    path, _, query = line[2].decode().partition("?")
     return Request(
         line[1].decode(),
-        path,
-        dict(parse_qsl(query, keep_blank_values=True)),
+        line[2].decode().partition("?")[0],
         {name.lower(): str(value).strip() for name, value in headers.raw_items()},
     )
 
