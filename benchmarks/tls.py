@@ -32,7 +32,7 @@ from weightwire.settings import parse_size
 TARGET = 0.8
 TENSOR_BYTES = {"32 MiB": 32 << 20, "42 KiB": 42 << 10}
 STATES = ("idle", "busy holder", "busy reader")
-_SECONDS = 60
+_SECONDS = 120
 
 
 class End:

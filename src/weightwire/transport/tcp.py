@@ -7,7 +7,9 @@ import socket
 
 from weightwire.addresses import parse_address
 from weightwire.layout.columns import Ints
+from weightwire.memory import gil
 from weightwire.memory.landing import Landing
+from weightwire.memory.lanes import usable_cores
 from weightwire.memory.window import Window
 from weightwire.protocol import certificates
 from weightwire.protocol.coordinator_pb2 import Holder
@@ -36,6 +38,9 @@ class TcpTransport(Transport):
         self._throttle = Throttle(rate) if rate else None
 
     def lanes(self) -> int:
+        # Lanes that decrypt only queue for a core. Beside a busy thread, their waits overlap.
+        if self._settings.requires_tls and not gil.is_contended():
+            return min(max(usable_cores(), 2), _STREAMS)
         return _STREAMS
 
     def dial(self, holder: Holder, patience: float) -> Channel:

@@ -22,9 +22,10 @@ from weightwire.transport.batches import in_batches
 from weightwire.transport.channel import Channel, LinkError, Silence
 
 _RECORD_BYTES = 16 << 10
-_SEALED_BYTES = _RECORD_BYTES + 256
-_BATCH_BYTES = 256 << 10  # It stays in the CPU's cache between its copy and the cipher.
-_FEED_BYTES = 48 << 10  # A `MemoryBIO` never shrinks, and a reader may keep thousands.
+_MAX_SEALED_RECORD = _RECORD_BYTES + 256
+_GATHER_BYTES, _HEAR_BYTES = 1 << 20, 512 << 10  # They stay in the CPU's cache until the cipher.
+# Smaller, for a `MemoryBIO` never shrinks. A holder keeps hundreds, and a reader thousands.
+_SEAL_BYTES, _FEED_BYTES = 256 << 10, 48 << 10
 
 
 class Distrusted(LinkError):
@@ -57,12 +58,11 @@ class TlsChannel(Channel):
         if payload is not None:
             return super().send_bytes(data, payload)
         with self._speaking(len(data)):
-            for at in range(0, len(data), _BATCH_BYTES):
-                self._seal(memoryview(data)[at : at + _BATCH_BYTES])
+            self._seal(memoryview(data))
 
     def send_runs(self, runs: Ints) -> None:
         with self._speaking(syscalls.total(runs)):
-            for batch in in_batches(runs, _BATCH_BYTES):
+            for batch in in_batches(runs, _GATHER_BYTES):
                 self._seal(batch)
 
     def receive_into(self, runs: Ints) -> None:
@@ -90,8 +90,8 @@ class TlsChannel(Channel):
     def _seal(self, view: memoryview) -> None:
         while view:
             with self._turn:
-                view = view[self._tls.write(view) :]
-        self._flush()
+                view = view[self._tls.write(view[:_SEAL_BYTES]) :]
+            self._flush()
 
     def _flush(self) -> None:
         with self._turn:
@@ -113,7 +113,7 @@ class TlsChannel(Channel):
         count, read, incoming = len(view), self._tls.read, self._incoming
         with self._turn, suppress(ssl.SSLWantReadError):
             while done < count:
-                if self._unfed and incoming.pending < _SEALED_BYTES:
+                if self._unfed and incoming.pending < _MAX_SEALED_RECORD:
                     self._feed(_FEED_BYTES)
                 if not (moved := read(count - done, view[done:])):
                     raise LinkError("it closed the connection")
@@ -128,7 +128,7 @@ class TlsChannel(Channel):
         """Waits for a while, and for no more bytes than are sure to come."""
         if self._unfed:
             return
-        sure = min(missing - 2 * _RECORD_BYTES, _BATCH_BYTES)
+        sure = min(missing - 2 * _RECORD_BYTES, _HEAR_BYTES)
         count, flags = (sure, socket.MSG_WAITALL) if sure > 0 else (3 * _RECORD_BYTES, 0)
         with suppress(BlockingIOError):
             if not (records := self.socket.recv(count, flags)):
