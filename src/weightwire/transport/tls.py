@@ -13,6 +13,7 @@ import ssl
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, cast
 
 from weightwire.layout.columns import Ints
 from weightwire.memory import gil, syscalls
@@ -99,26 +100,25 @@ class TlsChannel(Channel):
         super().send_bytes(records)
 
     def _open(self, views: Iterable[memoryview], total: int, patience: float | None) -> None:
-        with self._speaking(total):
-            before, silence = 0, Silence(patience or self.patience)
+        """One flat loop, for it runs for every record and every tensor."""
+        done, read, incoming = 0, cast(Any, self._tls.read), self._incoming
+        with self._speaking(total), self._turn:
+            silence = Silence(patience or self.patience)
             for view in views:
-                done = 0
-                while (done := self._decrypt(view, done)) < len(view):
-                    silence.check(before + done)
-                    self._hear(total - before - done)
-                before += done
-
-    def _decrypt(self, view: memoryview, done: int) -> int:
-        """As far as the records that are here go."""
-        count, read, incoming = len(view), self._tls.read, self._incoming
-        with self._turn, suppress(ssl.SSLWantReadError):
-            while done < count:
-                if self._unfed and incoming.pending < _MAX_SEALED_RECORD:
-                    self._feed(_FEED_BYTES)
-                if not (moved := read(count - done, view[done:])):
-                    raise LinkError("it closed the connection")
-                done += moved  # type: ignore[operator]  # With a buffer, it gives a count.
-        return done
+                while view:
+                    if self._unfed and incoming.pending < _MAX_SEALED_RECORD:
+                        self._feed(_FEED_BYTES)
+                    try:
+                        if not (moved := read(len(view), view)):
+                            raise LinkError("it closed the connection")
+                        done, view = done + moved, view[moved:]
+                    except ssl.SSLWantReadError:
+                        silence.check(done)
+                        self._turn.release()
+                        try:
+                            self._hear(total - done)
+                        finally:
+                            self._turn.acquire()
 
     def _feed(self, count: int) -> None:
         self._incoming.write(self._unfed[:count])
