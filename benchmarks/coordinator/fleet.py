@@ -6,6 +6,7 @@ They move no bytes. A reader reports the progress of a pull that takes a minute.
 import asyncio
 import hashlib
 import itertools
+import math
 import random
 import time
 import uuid
@@ -118,7 +119,10 @@ class Client:
             request = pb.HeartbeatRequest(claims=[claim], load=load, followers=[follower])
             reply = await self.call("Heartbeat", request)
             self._fleet.forgotten.update(reply.forgotten)
-            pause = random.uniform(0.8, 1) * reply.heartbeat_seconds
+            # At a new pace too they must be spread evenly, or a short measurement could miss them.
+            is_steady = math.isclose(interval, reply.heartbeat_seconds, rel_tol=0.25)
+            interval = reply.heartbeat_seconds
+            pause = random.uniform(0.8 if is_steady else 0, 1) * interval
 
     async def _keep_wanting(self, follower):
         request = pb.FollowRequest(followers=[follower])

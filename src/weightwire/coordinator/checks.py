@@ -89,7 +89,7 @@ def _check_reading(reading: pb.Reading) -> None:
     _check_size("The reader", len(reading.sources), MAX_SOURCES, "sources")
     _check_size("The reader", len(reading.levels), MAX_READER_LEVELS, "levels of topology")
     if not (
-        all(abs(number) < _MAX_STAMP for number in (*reading.key, reading.revision))
+        all(abs(number) < _MAX_STAMP for number in (*reading.key[:], reading.revision))
         and all(0 < feeds <= MAX_SOURCES for feeds in reading.sources.values())
     ):
         raise InvalidInput("The reader's key, revision or feeds are out of range")

@@ -19,7 +19,8 @@ from weightwire.protocol.names import storage_content
 
 _MAX_LEASE_SECONDS = 8.0  # A reader that has died misleads every newcomer for this long.
 _HEARTBEATS_PER_LEASE = 4
-_EARLY_BEATS_PER_SECOND = 100  # From all of a version's readers, beyond those that they must make.
+_BEATS_PER_SECOND = 50  # From all of a large swarm's readers, unless their leases need more:
+_LONGEST_REST_LEASES = 3 / 8
 
 
 class Readers:
@@ -42,7 +43,7 @@ class Readers:
                 reply.members.extend(members)
             as_seen_from(reader.network, reply.members)
         if (count := self._views.count_readers(name, content)) > FEW_MEMBERS:
-            reply.rest_seconds = min(count / _EARLY_BEATS_PER_SECOND, reply.heartbeat_seconds)
+            reply.rest_seconds = min(count / _BEATS_PER_SECOND, _LONGEST_REST_LEASES * self._lease)
         reply.reading.CopyFrom(reader.reading)
         return reply
 

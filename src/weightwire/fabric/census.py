@@ -42,7 +42,7 @@ def just_begun(reader: Holder) -> bool:
 
 
 def distance_to(reader: Holder, source: Holder) -> int:
-    levels = tuple(reader.reading.levels)
+    levels = reader.reading.levels[:]  # Much quicker than iterating.
     return distance(reader.place, source.place, levels, source.machine == reader.machine)
 
 
@@ -130,15 +130,12 @@ class Census:
             self.put(member)
 
     def put(self, member: Holder) -> None:
-        node, reading, kind = self._node(member.id), member.reading, _kind_of(member)
-        key, picks, avoided = tuple(reading.key), dict(reading.sources), tuple(reading.avoided)
-        place = dict(member.place), tuple(reading.levels), member.machine, member.name
-        traits = kind, key, picks, avoided, place, just_begun(member)
+        node, traits = self._node(member.id), _traits_of(member)
         node.member = member
-        if traits != node.traits:
+        if traits is None or traits != node.traits:
             self._unlist(node)
-            node.traits, node.key, node.avoided = traits, key, avoided
-            self._list(node, member, kind, picks)
+            node.traits = traits
+            self._list(node, member)
         self.note_load(member)
 
     def note_load(self, member: Holder) -> None:
@@ -195,20 +192,15 @@ class Census:
 
     def distances(self, reader: Holder) -> Ints:
         """`topology.distance` to every row."""
-        ours = dict(reader.place)
-        own = own_levels(ours, tuple(reader.reading.levels))
+        ours = reader.place
+        own = own_levels(ours, reader.reading.levels[:])
         far, together = np.full(len(self), len(own)), np.ones(len(self), bool)
         for count, level in enumerate(own, 1):
-            if level in ours:
-                theirs = self._level(level)
-                shared, unknown = theirs == code_of(ours[level]), theirs == 0
-            else:
-                shared, unknown = np.zeros_like(together), np.ones_like(together)
+            theirs = self._level(level) if level in ours else np.zeros_like(far)
+            shared, unknown = theirs == code_of(ours.get(level, "")), theirs == 0
             if level == "host":
                 shared |= unknown & (self._members[_MACHINE] == code_of(reader.machine))
-                together &= shared
-            else:
-                together &= shared | unknown
+            together &= shared if level == "host" else shared | unknown
             far[together & shared] = len(own) - count
         return far
 
@@ -261,8 +253,8 @@ class Census:
                 node.height = max(((reader.height or 0) + 1 for reader in below), default=0)
         return top.height or 0
 
-    def _list(self, node: Node, member: Holder, name: Hashable, picks: dict[str, int]) -> None:
-        if (kind := self.kinds.get(name)) is None:
+    def _list(self, node: Node, member: Holder) -> None:
+        if (kind := self.kinds.get(name := _kind_of(member))) is None:
             self._kinds_made += 1
             kind = self.kinds[name] = Kind(name, self._kinds_made, _sample_of(member))
         node.kind = kind
@@ -273,6 +265,17 @@ class Census:
         cells[:_DEPTH, node.row] = kind.code, not is_complete(member), *codes, is_suspect
         for level, column in self._levels.items():
             cells[column, node.row] = code_of(place[level]) if level in place else 0
+        if not is_complete(member):
+            self._list_reading(node, member)
+        for reader in node.readers:
+            assert reader.member is not None
+            self._feeds.cells[_WITHIN, reader.sources[node]] = yields_within(reader.member, member)
+        if node.key or node.depth:
+            self._unsettle(node)
+
+    def _list_reading(self, node: Node, member: Holder) -> None:
+        reading = member.reading
+        node.key, node.avoided = tuple(reading.key[:]), tuple(reading.avoided[:])
         if node.key:
             at = bisect_left(self._keys, (node.key, node.id))
             self._keys.insert(at, (node.key, node.id))
@@ -280,16 +283,12 @@ class Census:
             self.last_ticket = max(self.last_ticket, max(node.key), -min(node.key))
         self._suspect(node.avoided, 1)
         manifest, begun = code_of(member.manifest), just_begun(member)
-        for source_id, count in picks.items():
+        for source_id, count in reading.sources.items():
             if (source := self._node(source_id)) is not node:
                 row = node.sources[source] = self._feeds.take()
                 source.readers.add(node)
                 within = yields_within(member, source.member) if source.member else _NOWHERE
                 self._feeds.cells[:, row] = source.row, node.row, count, manifest, within, begun
-        for reader in node.readers:
-            assert reader.member is not None
-            self._feeds.cells[_WITHIN, reader.sources[node]] = yields_within(reader.member, member)
-        self._unsettle(node)
 
     def _unlist(self, node: Node) -> None:
         if (kind := node.kind) is None:
@@ -350,6 +349,16 @@ class Census:
                 value = node.member.place.get(level) if node.member else None
                 self._members.cells[column, node.row] = 0 if value is None else code_of(value)
         return self._members[self._levels[level]]
+
+
+def _traits_of(member: Holder) -> object:
+    """A reader is put again at every heartbeat, mostly with no news but its progress."""
+    if is_complete(member):
+        return None
+    rest = Holder()
+    rest.CopyFrom(member)
+    rest.reading.verified_bytes = int(just_begun(member))
+    return rest.SerializeToString(deterministic=True)
 
 
 def _kind_of(member: Holder) -> Hashable:

@@ -51,7 +51,7 @@ def may_read(reader: Holder, source: Holder) -> bool:
     """A reader with no key yet is about to get one that follows all its sources'."""
     if is_complete(source):
         return True
-    ours, theirs = tuple(reader.reading.key), tuple(source.reading.key)
+    ours, theirs = reader.reading.key[:], source.reading.key[:]
     return (
         bool(source.transports and theirs)
         and source.manifest == reader.manifest
@@ -229,7 +229,7 @@ class Swarm:
 
         census = self._census
         usable = census.of_kinds(filter(fits, census.kinds.values()))
-        if key := tuple(reader.reading.key):
+        if key := tuple(reader.reading.key[:]):
             usable[census.rows_from(key)] = False
         if (own := census.nodes.get(reader.id)) is not None and own.key:
             usable[own.row] = False
