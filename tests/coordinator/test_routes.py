@@ -165,3 +165,12 @@ def test_it_downloads_nothing_that_its_operator_has_not_allowed(port):
         request = GetMessageClass(port.calls[name].input_type)(model_name=MODEL)
         with pytest.raises(grpc.RpcError, match=f"may not fetch 'hf://{MODEL}'"):
             port.ask(name, request, ADMIN)
+
+
+def test_a_stream_counts_as_a_wait(port, monkeypatch):
+    monkeypatch.setattr("weightwire.coordinator.calls.MAX_WAITS", 0)
+    streams = [name for name, call in port.calls.items() if call.server_streaming]
+    assert streams
+    for name in streams:
+        with pytest.raises(grpc.RpcError, match="limit of 0 calls that wait"):
+            port.ask(name, GetMessageClass(port.calls[name].input_type)(), ADMIN)

@@ -41,3 +41,11 @@ def test_a_later_format_asks_for_an_upgrade():
 def test_a_size_that_would_overflow_is_refused():
     with pytest.raises(InvalidInput, match="16 TiB"):
         Manifest.decode(Manifest.of_whole(["a"], [0], [(2**32, 2**32)]).encoded)
+
+
+def test_too_many_shards_or_dimensions_are_refused(monkeypatch):
+    with pytest.raises(InvalidInput, match="2,000,000 shards of 16 dimensions, not 1 of up to 17"):
+        Manifest.of_whole(["a"], [0], [(1,) * 17]).validate()
+    monkeypatch.setattr("weightwire.layout.manifest.MAX_SHARDS", 2)
+    with pytest.raises(InvalidInput, match=r"can hold 2 shards .* not 3 "):
+        Manifest.decode(SAMPLE.encoded)
