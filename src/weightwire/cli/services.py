@@ -12,7 +12,7 @@ from typing import Any
 from weightwire.addresses import Address
 from weightwire.aliases.server import check_promises, http_address, listen_address, store_url
 from weightwire.cli.admin import listed_versions
-from weightwire.cli.output import say, say_json, showing_progress
+from weightwire.cli.output import note, say, say_json, showing_progress
 from weightwire.coordinator.server import DRAIN_SECONDS, Coordinator
 from weightwire.errors import InvalidInput
 from weightwire.modelexpress.server import StockServer
@@ -20,6 +20,7 @@ from weightwire.settings import Settings, parse_seconds
 from weightwire.storage.cache import Cache
 from weightwire.storage.names import Choice
 from weightwire.storage.origin import FilesOrigin
+from weightwire.telemetry.logs import is_json
 from weightwire.transfer import metrics_port
 from weightwire.transfer.fetch import pin_files
 from weightwire.transfer.node import Node
@@ -112,7 +113,8 @@ def _until_stopped() -> contextlib.AbstractContextManager[None]:
 
 
 def _say_and_wait(as_json: bool, news: list[tuple[object, str]]) -> None:
+    tell = note if is_json() else say  # A pod's log has both streams.
     for ready, sentence in news:
-        say_json(ready) if as_json else say(sentence)
+        say_json(ready) if as_json else tell(sentence)
     while True:
         time.sleep(3600)

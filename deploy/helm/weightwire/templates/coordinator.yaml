@@ -41,9 +41,6 @@ spec:
           {{- include "weightwire.container" . | nindent 10 }}
           args:
             - serve
-            {{- if eq .Values.logFormat "json" }}
-            - --json
-            {{- end }}
             - {{ printf "--listen=%s:8001" .Values.listenHost | quote }}
             - {{ printf "--http=%s:8080" .Values.listenHost | quote }}
             {{- if eq .Values.store.type "kubernetes" }}

@@ -23,7 +23,6 @@ spec:
     - {name: weights, port: 9000}
     - {name: http, port: 8080}
 {{- end }}
-{{- $json := ternary "--json" "" (eq .Values.logFormat "json") }}
 {{- $seen := dict }}
 {{- range .Values.seeds }}
 {{- if hasKey $seen .name }}{{ fail (printf "Two seeds are named %q: rename one" .name) }}{{ end }}
@@ -61,7 +60,7 @@ spec:
       containers:
         - name: seed
           {{- include "weightwire.container" $ | nindent 10 }}
-          args: {{ concat (compact (list "seed" "--drain-timeout=300" $json "--")) .uris | toJson }}
+          args: {{ concat (list "seed" "--drain-timeout=300" "--") .uris | toJson }}
           env:
             - {name: WEIGHTWIRE_SERVER, value: "{{ include "weightwire.host" $ }}:8001"}
             - {name: WEIGHTWIRE_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
