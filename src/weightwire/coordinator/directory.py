@@ -17,6 +17,7 @@ from weightwire.coordinator.pace import Pace
 from weightwire.coordinator.ranks import Ranks
 from weightwire.coordinator.readers import Readers, as_seen_from
 from weightwire.coordinator.records import Records
+from weightwire.coordinator.recovery import Recovery
 from weightwire.coordinator.stores.base import Store
 from weightwire.coordinator.threads import computing
 from weightwire.coordinator.views import Views
@@ -38,8 +39,8 @@ class Directory:
         self._gathering = Gathering(store, lease, clock, self._records, self._ranks)
         self._views = Views(store, self._records.named)
         self._readers = Readers(store, lease, self._views)
-        self._followers, self._loads = Followers(store, lease), Loads(store, lease)
-        self._looks = SharedLooks()
+        self._recovery, self._looks = Recovery(store, lease), SharedLooks()
+        self._followers, self._loads = Followers(store, lease, self._recovery), Loads(store, lease)
         notes = Notes(store, lambda: clock.tick(""))  # No model has that name.
         self.consult, self.post, self.record = notes.consult, notes.post, self._records.named
 
@@ -134,8 +135,8 @@ class Directory:
             return self._looks.ask(question, lambda: self._next(*question))
 
         prefixes = (key_of("records", model),)
-        return watch(
-            self._store, prefixes, request.wait_seconds, look, lambda r: r.HasField("record")
+        return self._recovery.watch(
+            prefixes, request.wait_seconds, look, lambda r: r.HasField("record")
         )
 
     def list(self, request: pb.ListRequest) -> pb.ListReply:
@@ -178,8 +179,8 @@ class Directory:
             key_of("tombstones", name.model, name.version),
             *self._followers.prefixes(name.model),
         )
-        reply = watch(
-            self._store, prefixes, request.wait_seconds, look, lambda r: r.done or r.retired
+        reply = self._recovery.watch(
+            prefixes, request.wait_seconds, look, lambda r: r.done or r.retired
         )
         if not reply.done:
             self._explain(request, reply)
@@ -213,6 +214,8 @@ class Directory:
             live = (record.stamp for record in records if record.name.version == after)
             entry = self._store.get(key_of("stamps", model, after))
             stamp = next(live, int(entry.value) if entry else 0)
+        if after and not stamp and self._recovery.seconds_left:
+            return pb.NextReply()  # Those that are back already may be earlier.
         # One that is still incomplete will be no earlier than any of its ranks.
         runs = self._ranks.incomplete(model, after, "") if after and not stamp else []
         floor = max((holder.rank.since for run in runs for holder in run.holders), default=stamp)

@@ -10,31 +10,40 @@ from collections.abc import Iterator
 
 from weightwire.coordinator.keys import key_of
 from weightwire.coordinator.memo import Memo
+from weightwire.coordinator.recovery import Recovery
 from weightwire.coordinator.stores.base import ABSENT, Store
 from weightwire.coordinator.watching import SharedLooks
 from weightwire.protocol import coordinator_pb2 as pb
 
 _RECEIPT_SECONDS = 86400.0
+_UNHEARD = "any that have yet to report since the coordinator's store was lost"
 
 
 class Followers:
-    def __init__(self, store: Store, lease: float) -> None:
-        self._store, self._lease = store, lease
+    def __init__(self, store: Store, lease: float, recovery: Recovery) -> None:
+        self._store, self._lease, self._recovery = store, lease, recovery
         self._looks = SharedLooks()
-        self._kept: Memo[int] = Memo(_RECEIPT_SECONDS / 24)
+        self._kept: Memo[tuple[int, ...]] = Memo(_RECEIPT_SECONDS / 24)
 
     def note(self, follower: pb.Follower, at_least: float = 0) -> None:
         who, seconds = (follower.model, follower.client_id), max(self._lease, at_least)
         if not (follower.finished or follower.held):
             return _keep(self._store.loose, key_of("newcomers", *who), follower, seconds)
-        key = key_of("followers", *who)
-        if self._kept.get(key) == follower.revision and self._store.renew(key, seconds):
+        key, receipt_key = key_of("followers", *who), key_of("receipts", *who)
+
+        def state() -> tuple[int, ...]:
+            """With the store's revisions, as it may have lost either key or gone back in time."""
+            entries = map(self._store.get, (key, receipt_key))
+            return follower.revision, *(entry.revision if entry else ABSENT for entry in entries)
+
+        if self._kept.get(key) == (found := state()) and self._store.renew(key, seconds):
             return
         if follower.finished:
             receipt = pb.Follower(revision=follower.revision, finished=follower.finished)
-            _keep(self._store, key_of("receipts", *who), receipt, _RECEIPT_SECONDS)
+            _keep(self._store, receipt_key, receipt, _RECEIPT_SECONDS)
         _keep(self._store, key, follower, seconds)
-        self._kept.put(key, follower.revision)
+        if state() == found:  # So these are known to say all that it says.
+            self._kept.put(key, found)
 
     def prefixes(self, model: str) -> tuple[str, ...]:
         return tuple(key_of(kind, model) for kind in ("receipts", "followers", "newcomers"))
@@ -55,10 +64,11 @@ class Followers:
             latest = {f.client_id: f for f in sorted(told, key=lambda f: f.revision)}
             return [f for f in latest.values() if _is_due(f, name, stamp)]
 
-        followers = self._looks.ask(("due", name.model, stamp), due)
-        return (
-            f.name or f.client_id for f in followers if f.client_id != asker or name in f.wanted
-        )
+        for follower in self._looks.ask(("due", name.model, stamp), due):
+            if follower.client_id != asker or name in follower.wanted:
+                yield follower.name or follower.client_id
+        if self._recovery.seconds_left:
+            yield _UNHEARD
 
 
 def _all(store: Store, kind: str, model: str) -> list[pb.Follower]:

@@ -41,6 +41,13 @@ class Store(Protocol):
         Their revisions mean nothing to another coordinator, and they may end with the last one.
         """
 
+    @property
+    def lost_at(self) -> float:
+        """When this coordinator last saw signs of a loss or a rollback, by its monotonic clock.
+
+        It is set before any read shows the loss, and is `-inf` until then.
+        """
+
     def get(self, key: str) -> Entry | None: ...
 
     def list(self, prefix: str) -> Sequence[Entry]:

@@ -43,6 +43,8 @@ _INSERT = (
 
 
 class SqliteStore:
+    lost_at = float("-inf")  # Its content is lost only together with its coordinators.
+
     def __init__(self, path: str) -> None:
         self._db = _open(os.path.expanduser(path))
         self._lock, self._refusal = threading.Lock(), ""

@@ -99,6 +99,16 @@ class Entries:
         is_ours = sighting is not None and sighting.is_written
         return not is_ours and not (was_expired and change.data is None)
 
+    def are_lost_from(self, listed: Sequence[Change]) -> bool:
+        """Whether one that was meant to last is missing or older. Others come and go anyway."""
+        positions = {change.name: change.position for change in listed}
+        with self._lock:
+            lasting = time.monotonic() + _LONG_SECONDS
+            return any(
+                row.deadline > lasting and positions.get(name, 0) < self._positions[name]
+                for name, row in self._named.items()
+            )
+
     def reload(self, listed: Sequence[Change]) -> None:
         with self._lock:
             gone = self._positions.keys() - {change.name for change in listed}

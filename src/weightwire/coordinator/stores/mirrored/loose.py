@@ -24,6 +24,8 @@ class _Row:
 
 
 class LooseStore:
+    lost_at = float("-inf")  # The server never had them.
+
     def __init__(self, presence: Presence, watches: Watches) -> None:
         self._check, self.watch, self._wake = presence.check, watches.watch, watches.wake
         self._name, self._lock = presence.name, threading.Lock()

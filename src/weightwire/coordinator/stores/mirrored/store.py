@@ -54,6 +54,10 @@ class MirroredStore:
     def loose(self) -> Store:
         return self._upkeep.loose
 
+    @property
+    def lost_at(self) -> float:
+        return self._upkeep.lost_at
+
     def get(self, key: str) -> Entry | None:
         self._presence.check()
         row = self._entries.get(key)

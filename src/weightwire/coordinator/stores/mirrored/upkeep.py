@@ -41,6 +41,7 @@ class Upkeep:
         self.entries = Entries(backend.now, self.watches.wake)
         self.loose = LooseStore(self.presence, self.watches)
         self.position = self._listings = 0
+        self.lost_at = float("-inf")
         self._pulses: dict[str, int] = {}  # The position of each that the server has.
         self._litter: dict[str, int | None] = {}  # Names to delete, if at that position.
         self._is_following = self._has_pulsed = False
@@ -112,6 +113,8 @@ class Upkeep:
             self.pulse_now()
 
     def _reload(self, listing: Listing) -> None:
+        if self.entries.are_lost_from(listing.objects):
+            self.lost_at = time.monotonic()
         self.entries.reload([c for c in listing.objects if role_of(c.name) == ENTRY])
         known, self._pulses = self._pulses, {}
         for change in listing.objects:
@@ -124,6 +127,8 @@ class Upkeep:
 
     def _hear(self, change: Change) -> None:
         if change.data is None:
+            if change.name == self.presence.name:  # Perhaps with everything else, one by one.
+                self.lost_at = time.monotonic()
             self._pulses.pop(change.name, None)
             return
         self._pulses[change.name] = change.position
