@@ -125,6 +125,19 @@ class TwoDirectories(Opening):
         assert len(set(together)) == 8
         assert min(together) > stamps[-1]
 
+    def test_no_answer_reads_all_that_was_ever_retired(self, both, monkeypatch):
+        one, other = both
+        for version in "123":
+            announce(one, record("m", version), listing("h"))
+        for version in "13":
+            one.retire(pb.RetireRequest(model="m", version=version, request_id="r"))
+        listed, list_ = [], other._store.list
+        monkeypatch.setattr(other._store, "list", lambda key: listed.append(key) or list_(key))
+        assert other.next(pb.NextRequest(model="m", after="1")).record.name.version == "2"
+        assert len(other.list(pb.ListRequest()).versions) == 1
+        assert listed
+        assert not [key for key in listed if key.startswith(("tombstones", "stamps"))]
+
     def test_the_latest_word_of_a_follower_counts_wherever_it_was_said(self, both):
         one, other = both
         stamp = announce(one, RECORD, listing("h")).record.stamp

@@ -38,16 +38,8 @@ class Records:
         records = [
             pb.Record.FromString(e.value) for e in self._store.list(key_of("records", *scope))
         ]
-        retired = {
-            entry.key: pb.Tombstone.FromString(entry.value).stamp
-            for entry in self._store.list(key_of("tombstones", *scope))
-        }
-        live = (
-            record
-            for record in records
-            if record.stamp
-            > retired.get(key_of("tombstones", record.name.model, record.name.version), 0)
-        )
+        # One by one, as a long run leaves far more tombstones than it has records.
+        live = (record for record in records if record.stamp > self.retired(record.name))
         return sorted(live, key=lambda record: (record.name.model, record.stamp))
 
     def holders_of(self, record: pb.Record) -> Iterator[pb.Holder]:
