@@ -1,6 +1,8 @@
 """Real clients among many holders, most of which are only listings, and what they ask."""
 
+import socket
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,6 +11,8 @@ from tests.support.dialling import held_in_mid_pull
 from tests.support.layouts import assert_same_bytes, blank_like, plain
 from tests.support.waiting import eventually
 from weightwire.fabric.excerpts import FEW_MEMBERS
+from weightwire.fabric.swarm import FEEDS
+from weightwire.transfer.dialer import Dialer
 
 
 def note_calls(client):
@@ -18,17 +22,40 @@ def note_calls(client):
     return calls
 
 
+def list_dead(client, offer, count, address):
+    for number in range(count):
+        dead = offer.listed_with(0)
+        dead.id, dead.address, dead.transports[:] = f"{number}", address, ["tcp"]
+        client._node.directory.announce(offer.record, dead, 20)
+
+
 @pytest.mark.parametrize("size", [1000, 400_000], ids=["too small to join", "joins"])
 def test_the_one_live_holder_is_found_among_many_dead(connect, model, size):
     weights, trainer = plain(count=2, size=size), connect()
     offer = trainer.publish(model, "1", weights)._offer
-    for number in range(FEW_MEMBERS + 16):
-        dead = offer.listed_with(0)
-        dead.id, dead.address, dead.transports[:] = f"{number}", "127.0.0.1:9", ["tcp"]
-        trainer._node.directory.announce(offer.record, dead, 20)
+    list_dead(trainer, offer, FEW_MEMBERS + 16, "127.0.0.1:9")
     reader = connect(transport="tcp")
     assert_same_bytes(reader.pull(model, "1", blank_like(weights), serve=False).tensors, weights)
     assert reader.describe(model, "1").holders == FEW_MEMBERS + 17
+
+
+def test_ever_more_are_dialled_at_once_while_holders_stay_silent(connect, model, monkeypatch):
+    weights, trainer, at_once = plain(count=1, size=1000), connect(), [0]
+    real = Dialer.dial
+
+    def dial(dialer, *arguments):
+        real(dialer, *arguments)
+        at_once.append(sum(not late for _, late in dialer.first_attempts()))
+
+    monkeypatch.setattr(Dialer, "dial", dial)
+    monkeypatch.setattr("weightwire.transfer.dialer._HEDGE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
+        with trainer.publish(model, "1", weights) as holding:
+            list_dead(trainer, holding._offer, 40, f"127.0.0.1:{silent.getsockname()[1]}")
+        pulling = pool.submit(connect(transport="tcp", dial_timeout=1).pull, model, "1")
+        eventually(lambda: max(at_once) > FEEDS)
+        trainer.publish(model, "1", weights)
+        assert_same_bytes(pulling.result().tensors, weights)
 
 
 def test_a_holder_makes_one_call_for_each_beat():

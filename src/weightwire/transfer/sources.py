@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 
 from weightwire import storage
 from weightwire.errors import NotFound, Unauthorized, Unavailable, WeightwireError
-from weightwire.fabric.partial import worth_dialling
+from weightwire.fabric.partial import worth_a_try, worth_dialling
 from weightwire.fabric.swarm import FEEDS, Swarm, is_complete, may_read, suffices
 from weightwire.layout.ledger import Ledger
 from weightwire.layout.manifest import Manifest
@@ -398,8 +398,21 @@ class Sources:
                 self._dial(holder)
         return True
 
+    def _dial_past_the_silent(self, may_help: _MayHelp) -> None:
+        in_hand = self._dialer.in_hand()
+        if chosen := worth_a_try(
+            self.roster.swarm,
+            in_hand | self._feeds.shunned(),
+            [late for _, late in self._dialer.first_attempts()],
+            lambda digest: may_help(self._node.known_manifest(digest)),
+        ):
+            make_room_for(len(in_hand) + len(chosen))
+        for holder in chosen:
+            self._dial(holder)
+
     def _find_more(self, may_help: _MayHelp) -> bool:
         """Returns whether storage or an outsider was opened."""
+        self._dial_past_the_silent(may_help)
         if not self._dial_partial_holders(may_help):
             return False
         me, swarm = self.roster.me, self.roster.swarm
