@@ -21,7 +21,7 @@ def _parser():
         "--store",
         action="append",
         choices=STORES,
-        help="may be repeated (default: all but sqlite-file)",
+        help="may be repeated (default: all)",
     )
     add("--holders", default=[500, 2000, 5000], help="(default: %(default)s)", **counts)
     add("--readers", default=[1000], help="(default: %(default)s)", **counts)
@@ -42,7 +42,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.disable()  # These clients stand for thousands of processes, which never pause together.
     results = {}
-    for store in options.store or ("sqlite", "redis", "kubernetes"):
+    for store in options.store or STORES:
         print(f"On {store}:", file=sys.stderr, flush=True)
         with coordinator_on(store) as rig:
             results[store] = asyncio.run(measure(rig, holders, readers, options.seconds))

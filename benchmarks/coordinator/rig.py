@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tests.support.commands import COMMAND
 
-STORES = ("sqlite", "sqlite-file", "redis", "kubernetes")
+STORES = ("memory", "sqlite", "redis", "kubernetes")
 
 
 class Spent(NamedTuple):
@@ -55,9 +55,9 @@ def coordinator_on(store):
     theirs = ("WEIGHTWIRE_", "MX_", "MODEL_EXPRESS_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     with ExitStack() as stack:
-        url, servers, kubernetes = "sqlite://", [], None
-        if store == "sqlite-file":
-            url += f"{stack.enter_context(tempfile.TemporaryDirectory())}/store.db"
+        url, servers, kubernetes = "memory://", [], None
+        if store == "sqlite":
+            url = f"sqlite://{stack.enter_context(tempfile.TemporaryDirectory())}/store.db"
         elif store == "redis":
             from tests.support.cluster import run_valkey
 

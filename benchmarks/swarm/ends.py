@@ -13,7 +13,7 @@ _MODEL, _WARM_UP = "swarm", "warm-up"
 
 class Coordinator:
     def serve(self, address, token):
-        self._coordinator = serve(f"{address}:8001", token=token, store="sqlite://")
+        self._coordinator = serve(f"{address}:8001", token=token, store="memory://")
         return self._coordinator.address
 
 

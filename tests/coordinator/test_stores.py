@@ -1,4 +1,4 @@
-"""The store contract on SQLite, and what no store needs a server to refuse."""
+"""The store contract in memory and on SQLite, and what no store needs a server to refuse."""
 
 import os
 import random
@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import StoreError
 from weightwire.coordinator.stores.mirrored.formats import Form, LooseWrite, Pulse, Stored
-from weightwire.coordinator.stores.mirrored.table import Table
+from weightwire.coordinator.stores.table import Table
 from weightwire.errors import InvalidInput
 
 PULSE = (
@@ -26,7 +26,7 @@ PULSE = (
 class TestInMemory(OneHandle):
     @pytest.fixture
     def url(self):
-        return "sqlite://"
+        return "memory://"
 
 
 class TestInAFile(OneHandle, TwoHandles):

@@ -162,7 +162,7 @@ def serve_privately(listen: str = "127.0.0.1:0", **arguments: object) -> Coordin
     """For one job of our own. The variables that are meant for the fleet's are left out."""
     settings = Settings.gather(arguments)
     return Coordinator(
-        listen, dataclasses.replace(settings, store="sqlite://", http=None, access="")
+        listen, dataclasses.replace(settings, store="memory://", http=None, access="")
     )
 
 

@@ -248,10 +248,10 @@ class Settings:
         "What the coordinator downloads for stock clients: `*`, or as `hf://org/*,s3://bucket/*`.",
     )
     store: str = _setting(
-        "sqlite://",
+        "memory://",
         parsers.parse_text,
-        "`sqlite://`",
-        "The coordinator's [store](stores.md): in memory, or `sqlite://PATH`, "
+        "`memory://`",
+        "The coordinator's [store](stores.md). Or `sqlite://PATH`, "
         "`redis://HOST`, `rediss://HOST` or `kubernetes://NAMESPACE`.",
         secret=True,
     )

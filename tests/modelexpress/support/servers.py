@@ -59,8 +59,8 @@ def code_of(call, **fields):
 
 @contextmanager
 def embedded(**arguments):
-    """Yields a client of it."""
-    settings = Settings.gather({"origins": "*", **arguments})
+    """Yields a client of it. Keys in SQLite expire by the wall clock, which tests can move."""
+    settings = Settings.gather({"origins": "*", "store": "sqlite://:memory:", **arguments})
     with (
         Coordinator("127.0.0.1:0", settings, partial(StockServer, settings)) as coordinator,
         Calls(coordinator.address) as calls,

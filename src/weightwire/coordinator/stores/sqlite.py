@@ -1,4 +1,4 @@
-"""The default store: SQLite, in memory or in one file."""
+"""A store in one SQLite file."""
 
 import logging
 import os
@@ -134,9 +134,7 @@ def _later_format(version: int) -> str:
 def _open(path: str) -> sqlite3.Connection:
     db = None
     try:
-        db = sqlite3.connect(
-            path or ":memory:", _LOCK_SECONDS, isolation_level=None, check_same_thread=False
-        )
+        db = sqlite3.connect(path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False)
         (owner,) = db.execute("PRAGMA application_id").fetchone()
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if owner != _APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():

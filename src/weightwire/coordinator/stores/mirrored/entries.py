@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from weightwire.coordinator.stores.base import Entry
 from weightwire.coordinator.stores.mirrored.backend import Change
 from weightwire.coordinator.stores.mirrored.formats import Form, Stored, name_of
-from weightwire.coordinator.stores.mirrored.table import Table
 from weightwire.coordinator.stores.mirrored.values import parts_of
+from weightwire.coordinator.stores.table import Table
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from itertools import count
 from weightwire.coordinator.stores.base import ABSENT, Entry
 from weightwire.coordinator.stores.mirrored.formats import LooseWrite
 from weightwire.coordinator.stores.mirrored.presence import Presence
-from weightwire.coordinator.stores.mirrored.table import Table
+from weightwire.coordinator.stores.table import Table
 from weightwire.coordinator.stores.watches import Watches
 
 _BATCH_BYTES = 256 << 10  # A key that is larger than this stays with its coordinator.
