@@ -49,3 +49,13 @@ def test_the_error_names_them_all(connect):
     servers = f"127.0.0.1:{free_port()},127.0.0.1:{free_port()}"
     with pytest.raises(ww.Unavailable, match=f"cannot be reached.*{servers}"):
         connect(servers, timeout=0.1).versions("m")
+
+
+def test_nobody_is_told_that_none_answers_before_all_were_asked(connect, monkeypatch, caplog):
+    monkeypatch.setattr("weightwire.protocol.link._WARN_AFTER_SECONDS", 0)
+    with ww.serve() as coordinator:
+        client = connect([f"127.0.0.1:{free_port()}", coordinator.address])
+        directory = client._node.directory
+        directory._in_use = 1 - list(map(str, directory._servers)).index(coordinator.address)
+        assert client.versions("m") == []
+    assert "cannot be reached" not in caplog.text

@@ -98,7 +98,8 @@ class Link:
                     if not _is_lost(error) or (attempt >= count and is_hopeless):
                         # In no variable, or it and this frame would keep the caller's alive.
                         raise self._explain(error, server, verdicts) from None
-                    if not warned and time.monotonic() - began > _WARN_AFTER_SECONDS:
+                    is_long = attempt >= count and time.monotonic() - began > _WARN_AFTER_SECONDS
+                    if is_long and not warned:
                         warned = True
                         why = str(self._explain(error, server, verdicts))
                         log.warning("%s. Trying for up to %.0f s.", why, give_up - began)
