@@ -12,6 +12,7 @@ from tests.support.waiting import eventually
 from weightwire.coordinator.directory import Directory
 from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import StoreError
+from weightwire.coordinator.stores.mirrored.backend import Change
 from weightwire.protocol import coordinator_pb2 as pb
 
 
@@ -68,6 +69,16 @@ def test_a_break_that_loses_nothing_delays_nobody(valkey, store):
     publish(directory, "1")
     assert valkey.cli("client", "kill", "type", "pubsub") == "1"
     assert tally(directory, publish(directory, "2")).done
+
+
+@pytest.mark.parametrize("was_silent", [False, True])
+def test_its_pulse_deleted_is_a_loss_unless_it_had_been_silent(store, was_silent):
+    upkeep = store._upkeep
+    with upkeep.presence._changed:  # Keeps the next pulse from renewing its trust.
+        if was_silent:
+            upkeep.presence.trusted_until = 0
+        upkeep._hear(Change(upkeep.presence.name, upkeep.position, None))
+    assert (store.lost_at > 0) != was_silent
 
 
 def test_an_earlier_version_that_is_back_first_is_not_taken_for_a_later(valkey, store):

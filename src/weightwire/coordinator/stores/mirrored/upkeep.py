@@ -127,7 +127,8 @@ class Upkeep:
 
     def _hear(self, change: Change) -> None:
         if change.data is None:
-            if change.name == self.presence.name:  # Perhaps with everything else, one by one.
+            # Others delete it only after our silence. So somebody is deleting all, one by one.
+            if change.name == self.presence.name and time.monotonic() < self.presence.trusted_until:
                 self.lost_at = time.monotonic()
             self._pulses.pop(change.name, None)
             return
