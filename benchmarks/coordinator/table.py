@@ -33,11 +33,12 @@ def _holders_row(store, each):
 
 def _readers_row(store, each):
     readers, seconds = each["readers"], each["seconds"]
+    spread = f" ({min(every):.2f} to {max(every):.2f})" if (every := each.get("rounds")) else ""
     return (
         store,
         f"{readers:,}",
         f"{each['holders']:,}",
-        _judged(f"{seconds:.2f} s", seconds <= _PLACING_SECONDS or readers > _READERS),
+        _judged(f"{seconds:.2f} s{spread}", seconds <= _PLACING_SECONDS or readers > _READERS),
         f"{each['cpu']:.2f} s",
         f"{each['api_requests']:.0f}" if store == "kubernetes" else "",
         str(each["depth"]),

@@ -11,6 +11,7 @@ from benchmarks.coordinator.fleet import Client, Fleet
 from weightwire.fabric.swarm import FEEDS, may_read
 
 _HELD = "held"
+_ROUNDS = 5  # Of the burst at one source. The other is the first for its version, so it is one.
 _SETTLE_SECONDS = 6  # For the coordinator to set the pace of the heartbeats.
 
 
@@ -18,9 +19,13 @@ async def measure(rig, holders, readers, seconds):
     """The readers come first to one source, and then to the version that all the holders have."""
     fleet, bursts, steady = Fleet(rig.address), [], []
     for count in readers:
-        await (source := Client(fleet, 0)).hold(model := uuid.uuid4().hex)
-        bursts.append(await _burst(rig, fleet, model, count, 1))
-        source.fall_silent()
+        rounds = []
+        for _ in range(_ROUNDS):
+            await (source := Client(fleet, 0)).hold(model := uuid.uuid4().hex)
+            rounds.append(await _burst(rig, fleet, model, count, 1))
+            source.fall_silent()
+        rounds.sort(key=lambda each: each["seconds"])
+        bursts.append(rounds[_ROUNDS // 2] | {"rounds": [each["seconds"] for each in rounds]})
     for count in holders:
         await fleet.grow(_HELD, count)
         steady.append(await _steady(rig, fleet, seconds, times_a_death=count == holders[-1]))

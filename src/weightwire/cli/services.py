@@ -14,6 +14,7 @@ from weightwire.aliases.server import check_promises, http_address, listen_addre
 from weightwire.cli.admin import listed_versions
 from weightwire.cli.output import note, say, say_json, showing_progress
 from weightwire.coordinator.server import DRAIN_SECONDS, Coordinator
+from weightwire.coordinator.threads import wake_without_preempting
 from weightwire.errors import InvalidInput
 from weightwire.modelexpress.server import StockServer
 from weightwire.settings import Settings, parse_seconds
@@ -36,6 +37,7 @@ def run_coordinator(
     arguments["store"] = store_url() if store is None else store
     settings = Settings.gather(arguments)
     check_promises(has_cache_limit=bool(settings.cache_bytes))
+    wake_without_preempting()
     with contextlib.ExitStack() as running, _until_stopped():
         coordinator = Coordinator(listen, settings, partial(StockServer, settings))
         running.enter_context(coordinator)

@@ -65,16 +65,17 @@ class Directory:
         checks.check_followers(request.followers)
         self._pace.note_beat()
         forgotten, load = [], request.load if request.HasField("load") else None
-        for claim in request.claims:
-            name, record = claim.name, self.record(claim.name)
-            if (
-                record
-                and record.stamp == claim.stamp
-                and self._records.renew(name, claim.holder_id)
-            ):
-                self._loads.note(name, claim.holder_id, load)
-            else:
-                forgotten.append(claim.holder_id)
+        with computing():
+            for claim in request.claims:
+                name, record = claim.name, self.record(claim.name)
+                if (
+                    record
+                    and record.stamp == claim.stamp
+                    and self._records.renew(name, claim.holder_id)
+                ):
+                    self._loads.note(name, claim.holder_id, load)
+                else:
+                    forgotten.append(claim.holder_id)
         for follower in request.followers:
             self._followers.note(follower)
         return pb.HeartbeatReply(forgotten=forgotten, heartbeat_seconds=self._pace.seconds)

@@ -16,6 +16,7 @@ from weightwire.coordinator.watching import SharedLooks
 from weightwire.protocol import coordinator_pb2 as pb
 
 _RECEIPT_SECONDS = 86400.0
+_RECHECK_LEASES = 5  # For a loss that the store did not notice, such as of one key.
 _UNHEARD = "any that have yet to report since the coordinator's store was lost"
 
 
@@ -23,27 +24,21 @@ class Followers:
     def __init__(self, store: Store, lease: float, recovery: Recovery) -> None:
         self._store, self._lease, self._recovery = store, lease, recovery
         self._looks = SharedLooks()
-        self._kept: Memo[tuple[int, ...]] = Memo(_RECEIPT_SECONDS / 24)
+        self._kept: Memo[tuple[int, float]] = Memo(_RECHECK_LEASES * lease)
 
     def note(self, follower: pb.Follower, at_least: float = 0) -> None:
         who, seconds = (follower.model, follower.client_id), max(self._lease, at_least)
         if not (follower.finished or follower.held):
             return _keep(self._store.loose, key_of("newcomers", *who), follower, seconds)
         key, receipt_key = key_of("followers", *who), key_of("receipts", *who)
-
-        def state() -> tuple[int, ...]:
-            """With the store's revisions, as it may have lost either key or gone back in time."""
-            entries = map(self._store.get, (key, receipt_key))
-            return follower.revision, *(entry.revision if entry else ABSENT for entry in entries)
-
-        if self._kept.get(key) == (found := state()) and self._store.renew(key, seconds):
+        state = follower.revision, self._store.lost_at
+        if self._kept.get(key) == state and self._store.renew(key, seconds):
             return
         if follower.finished:
             receipt = pb.Follower(revision=follower.revision, finished=follower.finished)
             _keep(self._store, receipt_key, receipt, _RECEIPT_SECONDS)
         _keep(self._store, key, follower, seconds)
-        if state() == found:  # So these are known to say all that it says.
-            self._kept.put(key, found)
+        self._kept.put(key, state)
 
     def prefixes(self, model: str) -> tuple[str, ...]:
         return tuple(key_of(kind, model) for kind in ("receipts", "followers", "newcomers"))

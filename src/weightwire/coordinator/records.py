@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from weightwire.coordinator.clock import HISTORY_SECONDS, Clock
 from weightwire.coordinator.keys import holder_key, key_of, record_key
+from weightwire.coordinator.memo import Memo
 from weightwire.coordinator.stores.base import ABSENT, Store
 from weightwire.protocol import coordinator_pb2 as pb
 
@@ -26,6 +27,7 @@ class Records:
     def __init__(self, store: Store, lease: float, clock: Clock) -> None:
         self._store, self._lease, self._grace = store, lease, _GRACE_LEASES * lease
         self._clock = clock
+        self._renewed: Memo[bool] = Memo(lease)
 
     def named(self, name: pb.Name) -> pb.Record | None:
         if (entry := self._store.get(record_key(name))) is None:
@@ -53,8 +55,13 @@ class Records:
         return pb.Tombstone.FromString(entry.value).stamp if entry else 0
 
     def renew(self, name: pb.Name, holder_id: str) -> bool:
-        is_listed = self._store.renew(holder_key(name, holder_id), self._lease)
-        return is_listed and self._store.renew(record_key(name), self._grace)
+        """For one who has just read the record. That lasts many leases, so few need renew it."""
+        if not self._store.renew(holder_key(name, holder_id), self._lease):
+            return False
+        if not self._renewed.get(key := record_key(name)):
+            self._renewed.put(key, True)
+            return self._store.renew(key, self._grace)
+        return True
 
     def retire(self, name: pb.Name, request_id: str) -> int:
         key = key_of("tombstones", name.model, name.version)

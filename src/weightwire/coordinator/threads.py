@@ -1,13 +1,14 @@
 """The threads that answer the coordinator's calls."""
 
 import logging
+import os
 import threading
 import time
 from _thread import LockType
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,17 @@ def computing() -> AbstractContextManager[None]:
     """Around the part of a call that waits for nothing remote, and comes in bursts."""
     pool: DaemonPool | None = getattr(_own, "pool", None)
     return nullcontext() if pool is None else pool.computing()
+
+
+def wake_without_preempting() -> None:
+    """For this thread and those that it starts, in a process that is only a coordinator.
+
+    A woken thread needs the GIL, which the one that woke it still has. So putting it on that one's
+    core at once only costs two more switches.
+    """
+    with suppress(OSError):  # A sandbox may refuse.
+        if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class DaemonPool(ThreadPoolExecutor):
