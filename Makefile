@@ -18,7 +18,7 @@ SHARING = tests/services/test_sharing.py
 PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-coordinator bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
+.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-coordinator bench-page bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
 
 all: proto docs
 
@@ -103,6 +103,9 @@ bench-storage: $(READY) .services/ready .venv-loaders/ready
 
 bench-coordinator: $(READY) .cluster/ready
 	$(RUN) -m benchmarks.coordinator $(ARGS)
+
+bench-page: $(READY) .cluster/ready
+	unshare -rn sh -ec 'ip link set lo up; exec "$$@"' sh $(RUN) -m benchmarks.page $(ARGS)
 
 bench-tls: $(READY)
 	$(RUN) -m benchmarks.tls $(ARGS)

@@ -31,3 +31,18 @@ def test_every_public_name_exists_and_is_documented():
     verbs = [name for name in vars(ww.Client) if not name.startswith("_")]
     assert [name for name in [*ww.__all__, *verbs] if name not in page] == []
     assert all(getattr(ww, name) for name in ww.__all__)
+
+
+def _anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_within_the_manual_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in _anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
