@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, Self
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
 import weightwire as ww
-from weightwire.coordinator.server import serve_privately
 from weightwire.errors import InvalidInput
 from weightwire.integrations.verl.hook import hooks_moved
 from weightwire.integrations.verl.mirror import Mirror, copies_of
@@ -163,6 +162,8 @@ class WeightwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc, unused
         """The settings with which every process reaches it. Ray carries them."""
         if self._options.server is not None:
             return {"server": self._options.server}  # Its token is each process's own setting.
+        from weightwire.coordinator.server import serve_privately
+
         token = secrets.token_urlsafe(32)
         self._coordinator = serve_privately(self._options.listen(), token=token)
         return {"server": self._coordinator.address, "token": token}
