@@ -2,12 +2,12 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from contextlib import suppress
 from typing import Any
 
-from weightwire.settings import choose
 from weightwire.telemetry.text import printable
 
 _ours = logging.getLogger("weightwire")
@@ -44,6 +44,10 @@ json_handler = _JsonHandler()
 
 def obey_log_format(argument: object = None) -> None:
     """For the whole process. As JSON, our lines do not also go to the program's handlers."""
+    if argument is None and not any(name.endswith("_LOG_FORMAT") for name in os.environ):
+        return  # It runs on import, where the settings would slow a plug-in or `--help`.
+    from weightwire.settings import choose
+
     chosen = choose({"log_format": argument}).values.get("log_format")
     if chosen == "json" and not is_json():
         _ours.addHandler(json_handler)
