@@ -14,7 +14,9 @@ from tests.support.waiting import eventually
 from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import StoreError
 from weightwire.coordinator.stores.mirrored.formats import Form, LooseWrite, Pulse, Stored
+from weightwire.coordinator.stores.mirrored.loose import LooseStore
 from weightwire.coordinator.stores.table import Table
+from weightwire.coordinator.stores.watches import Watches
 from weightwire.errors import InvalidInput
 
 PULSE = (
@@ -128,3 +130,30 @@ def test_a_table_agrees_with_a_dictionary():
             due = [key for key, row in model.items() if row.deadline <= now]
             assert table.pop_due(now) == {key: model.pop(key) for key in due}
         assert table.under(key) == [model[k] for k in sorted(model) if k.startswith(key)]
+
+
+@pytest.mark.parametrize("value", [None, b"later"])
+@pytest.mark.parametrize("seed", range(20))
+def test_a_loose_key_that_is_sent_again_never_undoes_a_later_write(seed, value):
+    """Pulses are made, put in the server's order and heard at random moments."""
+    stores = [LooseStore(SimpleNamespace(name=n, check=lambda: None), Watches()) for n in "abc"]
+    rng, log, places, made = random.Random(seed), [], [0, 0, 0], {}
+
+    def settle():
+        for _ in range(400):
+            store = stores[who := rng.randrange(3)]
+            if rng.random() < 0.5 and places[who] < len(log):
+                sender, sent, writes = log[places[who]]
+                places[who] += 1
+                store.hear_own(sent) if sender == who else store.hear("abc"[sender], writes)
+            elif who in made:
+                log.append(made.pop(who))
+            elif writes := store.take_unsent(sent := time.monotonic())[0]:
+                made[who] = who, sent, writes
+
+    stores[0].swap("key", None, b"earlier", 60)
+    settle()
+    stores[1].swap("key", None, value, 60)
+    stores[0].send_again()
+    settle()
+    assert [(entry := store.get("key")) and entry.value for store in stores] == [value] * 3

@@ -179,8 +179,8 @@ class TwoHandles(Opening):
             second.swap("gone", None, None)
             heard(changed, "new")
         third = opened().loose
-        eventually(lambda: values(first) == values(second) == values(third))
-        assert values(third).keys() == {"new", "raced"}
+        ends = [[{"new": b"1", "raced": winner}] * 3 for winner in (b"first", b"second")]
+        eventually(lambda: list(map(values, (first, second, third))) in ends)
 
     def test_loose_keys_outlive_their_writer(self, pair, opened):
         pair[0].loose.swap("k", ABSENT, b"1", 60)

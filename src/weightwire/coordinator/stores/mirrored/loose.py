@@ -33,6 +33,7 @@ class LooseStore:
         self._revisions = count(ABSENT + 1)
         self._unsent: dict[str, None] = {}
         self._on_the_way: dict[str, float] = {}
+        self._repeats: set[str] = set()  # Of those two, the keys that we have not just written.
 
     @property
     def loose(self) -> "LooseStore":
@@ -56,6 +57,7 @@ class LooseStore:
                 return False
             self._set(key, value, ttl, self._name)
             self._unsent[key] = None
+            self._repeats.discard(key)
         if row is not None or value is not None:
             self._wake(key)
         return True
@@ -66,7 +68,7 @@ class LooseStore:
             if (row := self._table.rows.get(key)) is None:
                 return False
             self._table.put(key, _Row(row.entry, time.monotonic() + ttl, self._name))
-            self._unsent[key] = None
+            self._repeat(key)
         return True
 
     def close(self) -> None:
@@ -89,31 +91,39 @@ class LooseStore:
 
     def send_again(self) -> None:
         with self._lock:
-            rows = self._table.rows.items()
-            self._unsent |= dict.fromkeys(key for key, row in rows if row.owner == self._name)
+            for key, row in self._table.rows.items():
+                if row.owner == self._name:
+                    self._repeat(key)
 
     def inherit(self, gone: Collection[str]) -> None:
         """So that keys outlive a rollout, which replaces every coordinator in turn."""
         with self._lock:
             for key, row in self._table.rows.items():
                 if row.owner in gone:
-                    row.owner, self._unsent[key] = self._name, None
+                    row.owner = self._name
+                    self._repeat(key)
 
     def hear_own(self, sent: float) -> None:
         with self._lock:
             self._on_the_way = {key: at for key, at in self._on_the_way.items() if at > sent}
+            self._repeats = set(filter(self._is_pending, self._repeats))
 
     def hear(self, sender: str, writes: Sequence[LooseWrite]) -> None:
-        """The server's order settles a race: a write of ours that has yet to come back is later."""
+        """The server's order settles a race: a write of ours that has yet to come back is later.
+
+        A mere repeat gives way. It may have left already, so what it gave way to is sent after it.
+        """
         changed, now = [], time.monotonic()
         with self._lock:
             for key, value, ttl in writes:
-                if key in self._unsent or key in self._on_the_way:
+                if self._is_pending(key) and key not in self._repeats:
                     continue
                 row = self._table.rows.get(key)
                 if value != (None if row is None else row.entry.value):
                     self._set(key, value, ttl, sender)
                     changed.append(key)
+                    if key in self._repeats:
+                        self._unsent[key] = None
                 elif row is not None:
                     self._table.put(key, _Row(row.entry, now + ttl, sender))
         for key in changed:
@@ -124,6 +134,14 @@ class LooseStore:
             due = self._table.pop_due(horizon)
         for key in due:
             self._wake(key)
+
+    def _is_pending(self, key: str) -> bool:
+        return key in self._unsent or key in self._on_the_way
+
+    def _repeat(self, key: str) -> None:
+        if not self._is_pending(key):
+            self._repeats.add(key)
+        self._unsent[key] = None
 
     def _set(self, key: str, value: bytes | None, ttl: float, owner: str) -> None:
         if value is None:
