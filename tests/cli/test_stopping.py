@@ -100,8 +100,10 @@ def seed_in_mid_pull(connect, server, folder, *flags):
     with started("seed", folder, "--server", server, *flags) as seed:
         model, version = map(when_ready(seed).get, ("model", "version"))
         with held_in_mid_pull(connect(**SMALL_PIECES), model, version, serve=False) as finish:
+            observer = connect()
             seed.terminate()
-            eventually(lambda: not connect().describe(model, version).holders)
+            # Not `describe`, which would wait for a holder that it has seen listed to answer.
+            eventually(lambda: not any(info.holders for info in observer.versions(model)))
             yield seed, finish
 
 
