@@ -102,8 +102,8 @@ def seed_in_mid_pull(connect, server, folder, *flags):
         with held_in_mid_pull(connect(**SMALL_PIECES), model, version, serve=False) as finish:
             observer = connect()
             seed.terminate()
-            # Not `describe`, which would wait for a holder that it has seen listed to answer.
-            eventually(lambda: not any(info.holders for info in observer.versions(model)))
+            # Longer than a lease, as a busy machine can lose the seed's one brief farewell.
+            eventually(lambda: not any(info.holders for info in observer.versions(model)), 60)
             yield seed, finish
 
 

@@ -119,4 +119,5 @@ def _say_and_wait(as_json: bool, news: list[tuple[object, str]]) -> None:
     for ready, sentence in news:
         say_json(ready) if as_json else tell(sentence)
     while True:
-        time.sleep(3600)
+        # Briefly, for a signal that comes just as a sleep begins is handled only when it ends.
+        time.sleep(0.25)
