@@ -10,10 +10,11 @@ RUN ?= .venv/bin/python
 READY = $(if $(filter .venv/bin/python,$(RUN)),.venv/ready)
 
 # The folders that need more than `make test` sets up, or more time than it has.
-APART = $(addprefix --ignore tests/,rl services cluster engines modelexpress fabric_lab libfabric transport/test_nixl.py)
+APART = $(addprefix --ignore tests/,integrations/rl integrations/engines storage/services modelexpress \
+    coordinator/cluster cli/two_hosts transport/libfabric transport/test_nixl.py reliability)
 OVER_TLS = $(patsubst %,tests/transfer/test_%.py,faults relays resharding staged stream deltas)
 OVER_NIXL = $(patsubst %,tests/transfer/test_%.py,swarm steps faults relays resharding ranks holding staged stream casts snapshots)
-SHARING = tests/services/test_sharing.py
+SHARING = tests/storage/services/test_sharing.py
 
 PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
@@ -35,22 +36,22 @@ test-heavy: $(READY)
 test-fabric: $(READY) .libfabric/ready
 	$(RUN) -m pytest -m "not gpu" -n 3 --over nixl $(OVER_NIXL)
 	$(RUN) -m pytest -m "not gpu and not heavy" -n 3 --over tls $(OVER_TLS)
-	$(RUN) -m pytest -m "not gpu" -n 3 tests/fabric_lab tests/transport/test_nixl.py
-	scripts/with_libfabric.sh $(RUN) -m pytest tests/libfabric
+	$(RUN) -m pytest -m "not gpu" -n 3 tests/cli/two_hosts tests/transport/test_nixl.py
+	scripts/with_libfabric.sh $(RUN) -m pytest tests/transport/libfabric
 
 # Readers share an origin only if they start together, so those cases have the machine to themselves.
 test-storage: $(READY) .services/ready
-	$(RUN) -m pytest -m "not gpu" -n 2 --dist loadfile tests/services --ignore $(SHARING)
+	$(RUN) -m pytest -m "not gpu" -n 2 --dist loadfile tests/storage/services --ignore $(SHARING)
 	$(RUN) -m pytest -m "not gpu" $(SHARING)
 
 # Chromium dials out by itself, so it gets a network with nothing but loopback.
 test-cluster: $(READY) .cluster/ready
 	unshare -rn sh -ec 'ip link set lo up; exec "$$@"' sh \
-	    $(RUN) -m pytest -m "not gpu" $(or $(ARGS),-n 2 --dist loadgroup tests/cluster)
+	    $(RUN) -m pytest -m "not gpu" $(or $(ARGS),-n 2 --dist loadgroup tests/coordinator/cluster)
 
 # The example under Ray can take longer than the usual limit when it shares the cores.
 test-rl: .venv/ready-rl .services/ready
-	$(RUN) -m pytest -o faulthandler_timeout=600 -m "not gpu" tests/rl
+	$(RUN) -m pytest -o faulthandler_timeout=600 -m "not gpu" tests/integrations/rl
 
 # The stock client looks for a route to a public address unless told otherwise, so it gets none.
 test-modelexpress: $(READY) .services/ready .venv-modelexpress/ready
@@ -60,10 +61,10 @@ test-modelexpress: $(READY) .services/ready .venv-modelexpress/ready
 # The engines dial out by themselves, so they get a network with nothing but loopback. One test may
 # start several, which takes longer than the usual limit.
 test-engines test-engines-quick: $(READY) engines
-	$(RUN) -m tests.engines.support.download
+	$(RUN) -m tests.integrations.engines.support.download
 	unshare -rn sh -ec 'ip link set lo up; exec "$$@"' sh \
 	    $(RUN) -m pytest -o faulthandler_timeout=900 $(if $(filter %-quick,$@),-m quick) \
-	    $(or $(ARGS),tests/engines)
+	    $(or $(ARGS),tests/integrations/engines)
 
 test-engines: .services/ready
 
@@ -117,7 +118,7 @@ bench-finetune: $(READY)
 	$(RUN) -m benchmarks.deltas.finetune $(ARGS)
 
 bench-engines: $(READY) engines
-	$(RUN) -m tests.engines.support.download
+	$(RUN) -m tests.integrations.engines.support.download
 	HF_HUB_OFFLINE=1 unshare -rn sh -ec 'ip link set lo up; exec "$$@"' sh \
 	    $(RUN) -m benchmarks.engines $(ARGS)
 
@@ -156,11 +157,11 @@ proto-check: .venv-oldest/ready
 	.venv/bin/python $(PIP_INSTALL) --no-deps --upgrade --target .venv-verl -r requirements-verl.txt
 	@touch $@
 
-.venv-vllm/engine .venv-sglang/engine: .venv-%/engine: .tools/ready scripts/install_engine.sh tests/engines/rigs/%/skip.txt
+.venv-vllm/engine .venv-sglang/engine: .venv-%/engine: .tools/ready scripts/install_engine.sh tests/integrations/engines/rigs/%/skip.txt
 	PYTHON=$(PYTHON) scripts/install_engine.sh $* engine
 	@touch $@
 
-.venv-vllm/ready .venv-sglang/ready: .venv-%/ready: .venv-%/engine pyproject.toml tests/engines/rigs/%/pyproject.toml
+.venv-vllm/ready .venv-sglang/ready: .venv-%/ready: .venv-%/engine pyproject.toml tests/integrations/engines/rigs/%/pyproject.toml
 	PYTHON=$(PYTHON) scripts/install_engine.sh $* plugins
 	@touch $@
 

@@ -23,7 +23,7 @@ esac
 
 python=${PYTHON:-python3}
 venv=$PWD/.venv-$1
-rigs=$PWD/tests/engines/rigs
+rigs=$PWD/tests/integrations/engines/rigs
 rig=$rigs/$1
 
 install() { scripts/uv_install.sh "$venv" "$@"; }

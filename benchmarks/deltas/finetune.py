@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import weightwire as ww
 from benchmarks.deltas import steps, xor_zstd
-from tests.engines.support.download import smollm2
+from tests.integrations.engines.support.download import smollm2
 from weightwire.cli.output import say
 from weightwire.telemetry import format_bytes
 

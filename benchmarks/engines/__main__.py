@@ -13,7 +13,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import weightwire as ww
-from tests.engines.support import download, servers
+from tests.integrations.engines.support import download, servers
 from tests.support.waiting import eventually
 from weightwire.cli.output import note
 from weightwire.cli.worker import Worker

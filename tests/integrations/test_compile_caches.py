@@ -1,4 +1,4 @@
-"""Sharing, with files of the tests' own in the tools' folders. tests/engines has the compilers."""
+"""Sharing, with files of the tests' own in the tools' folders. `engines` has the compilers."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""An engine that is still set up for ModelExpress. `tests/engines` has the real vLLM."""
+"""An engine that is still set up for ModelExpress. `engines` has the real vLLM."""
 
 import sys
 from types import SimpleNamespace

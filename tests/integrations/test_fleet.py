@@ -1,4 +1,4 @@
-"""Bad input, and servers that are no engines. tests/engines has the real ones."""
+"""Bad input, and servers that are no engines. tests/integrations/engines has the real ones."""
 
 import socket
 import subprocess

@@ -39,7 +39,7 @@ def read(vault, file, start, end):
 
 
 class Contract:
-    """What holds for every kind. The object stores run it in tests/services."""
+    """What holds for every kind. The object stores run it in tests/storage/services."""
 
     def test_it_starts_empty(self, vault):
         assert (names(vault), names(vault, "a"), vault.folders(patient())) == ([], [], ())

@@ -20,7 +20,7 @@ from tests.support.verl_model import TOKENS, Policy
 from weightwire.cli.worker import Worker
 from weightwire.integrations.verl.shares import share_of
 
-VERL = Path(__file__).parent.parent.parent / ".venv-verl"
+VERL = Path(__file__).parents[3] / ".venv-verl"
 PATIENT = {"timeout": 100, "stall_timeout": 100}  # Only a failure waits this long.
 HASTY = {"timeout": 1}
 

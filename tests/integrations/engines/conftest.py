@@ -6,10 +6,10 @@ import pytest
 
 import weightwire as ww
 
-pytest.register_assert_rewrite("tests.engines.support")
+pytest.register_assert_rewrite("tests.integrations.engines.support")
 
-from tests.engines.support import servers  # noqa: E402
-from tests.engines.support.sites import Site  # noqa: E402
+from tests.integrations.engines.support import servers  # noqa: E402
+from tests.integrations.engines.support.sites import Site  # noqa: E402
 
 
 def pytest_configure(config):

@@ -7,8 +7,8 @@ import shlex
 import subprocess
 from contextlib import ExitStack
 
-from tests.engines.support import download, servers
-from tests.engines.support.sites import loads, offering, status
+from tests.integrations.engines.support import download, servers
+from tests.integrations.engines.support.sites import loads, offering, status
 
 PORTS = {"vllm": 8000, "sglang": 30000}
 

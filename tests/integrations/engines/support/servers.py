@@ -13,11 +13,11 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tests.engines.rigs.common import rig_probe
-from tests.engines.support.models import NEW_TOKENS, PROMPTS
+from tests.integrations.engines.rigs.common import rig_probe
+from tests.integrations.engines.support.models import NEW_TOKENS, PROMPTS
 from tests.support.waiting import eventually
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 CONTEXT = 256
 
 ENVIRONMENT = {

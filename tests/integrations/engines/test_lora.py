@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.engines.support.sites import assert_runs, refusal, status, update
+from tests.integrations.engines.support.sites import assert_runs, refusal, status, update
 
 RANK = 8
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj"]

@@ -9,7 +9,7 @@ import pytest
 
 from weightwire.cli.worker import Worker
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 WITH_KERNEL_TOOLS = ROOT / ".venv-sglang/bin"
 
 CHILD = '''

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engines.support import servers
-from tests.engines.support.sites import (
+from tests.integrations.engines.support import servers
+from tests.integrations.engines.support.sites import (
     CHECKPOINTS,
     PROCESSED,
     assert_refuses,

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.engines.support import models, servers
+from tests.integrations.engines.support import models, servers
 from tests.support.waiting import eventually
 from weightwire.integrations import fleet
 

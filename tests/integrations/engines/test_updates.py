@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.engines.support import models
-from tests.engines.support.sites import (
+from tests.integrations.engines.support import models
+from tests.integrations.engines.support.sites import (
     assert_refuses,
     assert_runs,
     loads,
@@ -20,7 +20,7 @@ from tests.engines.support.sites import (
     status,
     update,
 )
-from tests.engines.support.trainers import doomed, fsdp_trainer
+from tests.integrations.engines.support.trainers import doomed, fsdp_trainer
 from tests.support.waiting import eventually
 from weightwire.integrations import fleet
 from weightwire.integrations.fleet.dialects import dialect_at

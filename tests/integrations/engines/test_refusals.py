@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engines.support import servers
-from tests.engines.support.sites import assert_refuses, refusal, status
+from tests.integrations.engines.support import servers
+from tests.integrations.engines.support.sites import assert_refuses, refusal, status
 
 # All that an engine's process may import of ours, unless it is given the flag.
 LIGHT = {

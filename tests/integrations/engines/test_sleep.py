@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 import weightwire as ww
-from tests.engines.support.sites import assert_runs, offering, offers, status, update
+from tests.integrations.engines.support.sites import assert_runs, offering, offers, status, update
 from weightwire.integrations import fleet
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.support.sites import (
+from tests.integrations.engines.support.sites import (
     CHECKPOINTS,
     assert_refuses,
     assert_runs,

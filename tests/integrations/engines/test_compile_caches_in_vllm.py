@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.engines.support.sites import status
-from tests.engines.test_compile_caches import folders_of_host
+from tests.integrations.engines.support.sites import status
+from tests.integrations.engines.test_compile_caches import folders_of_host
 from tests.support.waiting import eventually
 
 

@@ -18,7 +18,7 @@ from tests.support.stores import BUCKET
 from tests.support.tiny_models import loaded
 from tests.support.waiting import eventually
 
-ROOT = Path(__file__).parent.parent.parent
+ROOT = Path(__file__).parents[3]
 EXAMPLE = Path("examples/rl_loop")
 STEP = re.compile(
     r"step +\d+ +reward (\S+) .* fetched +(\d+)% +log-prob gap (\S+) +samples from workers \[(.*)\]"

@@ -1,4 +1,4 @@
-"""The archive in each object store. `tests/archive` has its rules, in a folder."""
+"""The archive in each object store. `tests/storage/archive` has its rules, in a folder."""
 
 import pytest
 from safetensors.torch import load_file

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import weightwire as ww
-from tests.engines.rigs.common import rig_probe
+from tests.integrations.engines.rigs.common import rig_probe
 from weightwire.cli.worker import Worker, call_all
 
 

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.engines.support import models, servers
-from tests.engines.support.download import SMOLLM2, smollm2
-from tests.engines.support.sites import (
+from tests.integrations.engines.support import models, servers
+from tests.integrations.engines.support.download import SMOLLM2, smollm2
+from tests.integrations.engines.support.sites import (
     assert_runs,
     load_lines,
     loads,
@@ -22,7 +22,7 @@ from tests.engines.support.sites import (
     status,
     update,
 )
-from tests.engines.support.trainers import doomed
+from tests.integrations.engines.support.trainers import doomed
 from tests.support import stores
 from tests.support.waiting import eventually, free_port
 

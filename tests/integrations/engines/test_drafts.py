@@ -2,7 +2,7 @@
 
 import hashlib
 
-from tests.engines.support.sites import update
+from tests.integrations.engines.support.sites import update
 
 
 def speculating(site, checkpoint, at):

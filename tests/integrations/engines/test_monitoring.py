@@ -2,7 +2,7 @@
 
 import json
 
-from tests.engines.support.sites import assert_runs, offering, update
+from tests.integrations.engines.support.sites import assert_runs, offering, update
 from tests.support.metrics import scrape
 from tests.support.waiting import free_port
 

@@ -1,6 +1,6 @@
 """If these fail, the rig is at fault and the other tests say nothing about weightwire."""
 
-from tests.engines.support import models, servers
+from tests.integrations.engines.support import models, servers
 
 
 def test_the_engines_own_loader_gives_the_tokens_of_transformers(kind, tmp_path):
