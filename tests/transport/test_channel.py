@@ -14,7 +14,7 @@ from weightwire.memory import syscalls
 from weightwire.protocol import certificates
 from weightwire.protocol.peer_pb2 import Reply
 from weightwire.settings import Settings
-from weightwire.transport.channel import Channel, LinkError
+from weightwire.transport.channel import Channel, LinkError, frame
 from weightwire.transport.tls import TlsChannel
 
 
@@ -124,9 +124,19 @@ def test_memory_that_has_gone_is_an_error_and_no_crash(ends, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(b"\xff" * 4, "over the limit"), (b"\1\0\0\0\xff", "cannot be read")]
+    ("data", "message"), [(b"\xff" * 4, "over the limit"), (frame(b"\xff"), "cannot be read")]
 )
 def test_bad_frames_are_link_errors(ends, data, message):
     ends[0].send_bytes(data)
     with pytest.raises(LinkError, match=message):
         ends[1].receive(Reply, 1000)
+
+
+def test_a_message_with_any_bit_flipped_is_refused(ends):
+    whole = frame(Reply(manifest=b"anything").SerializeToString())
+    for bit in range(32, 8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        ends[0].send_bytes(bytes(damaged))
+        with pytest.raises(LinkError, match="damaged"):
+            ends[1].receive(Reply, 1000)

@@ -15,12 +15,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
+import xxhash
 from google.protobuf.message import DecodeError, Message
 
 from weightwire.layout.columns import Ints
 from weightwire.memory import syscalls
 
 _LENGTH = struct.Struct("<I")
+_CHECKSUM_BYTES = 8
 _RUN = struct.Struct("qq")
 _PROGRESS_BYTES = 16 << 10  # Less than this counts as silence, so that a trickle cannot hold us.
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -48,6 +50,15 @@ class Silence:
             self._heard, self._done = time.monotonic(), done
         elif time.monotonic() - self._heard >= self._patience:
             raise LinkError(f"it was silent for {self._patience:.3g} s")
+
+
+def frame(body: bytes) -> bytes:
+    """Digests do not protect a request: with a damaged offset it gets other bytes, and theirs."""
+    return _LENGTH.pack(len(body)) + body + _checksum(body)
+
+
+def _checksum(body: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(body) if body else b""
 
 
 def close_in_children(sock: socket.socket) -> socket.socket:
@@ -83,8 +94,7 @@ class Channel:
             self.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, micros))
 
     def send(self, message: Message, payload: Ints | None = None) -> None:
-        body = message.SerializeToString()
-        self.send_bytes(_LENGTH.pack(len(body)) + body, payload)
+        self.send_bytes(frame(message.SerializeToString()), payload)
 
     def send_bytes(self, data: bytes, payload: Ints | None = None) -> None:
         if payload is None:
@@ -101,8 +111,12 @@ class Channel:
         (length,) = _LENGTH.unpack(self.receive_bytes(_LENGTH.size, patience))
         if length > max_bytes:
             raise LinkError(f"it sent a message of {length:,} bytes, which is over the limit")
+        view = np.empty(length and length + _CHECKSUM_BYTES, dtype=np.uint8).data
+        self._fill(view, None)
+        if _checksum(body := view[:length].tobytes()) != view[length:]:
+            raise LinkError("a message from it was damaged on the way: suspect the network")
         try:
-            return kind.FromString(self.receive_bytes(length))
+            return kind.FromString(body)
         except DecodeError:
             raise LinkError("it sent a message that cannot be read") from None
 
