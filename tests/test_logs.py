@@ -70,7 +70,7 @@ def test_names_stay_text_in_a_programs_own_handlers(server, tmp_path):
     lines = noisy(server, tmp_path)
     assert all(line.startswith(("(engine) ", "  | ")) for line in lines)
     told_by = {line.split()[1] for line in lines if "FORGED" in line}
-    assert told_by >= {"engine:", "weightwire.operations:", "weightwire.transfer.session:"}
+    assert told_by >= {"engine:", "weightwire.operations:", "weightwire.transfer.serving.session:"}
     assert f"(engine) weightwire.integrations: {printable(HOSTILE)} failed." in lines
     assert "  | Traceback (most recent call last):" in lines
 

@@ -20,7 +20,7 @@ from weightwire.protocol.directory_client import FIRST_FOLLOW_SECONDS, SERVICE
 from weightwire.protocol.link import CHANNEL_OPTIONS
 from weightwire.protocol.routes import stubs
 from weightwire.settings import LEVELS
-from weightwire.transfer.roster import BEAT_GROWTH, FIRST_BEAT_SECONDS
+from weightwire.transfer.discovery.roster import BEAT_GROWTH, FIRST_BEAT_SECONDS
 
 HOSTS_PER_RACK, RACKS_PER_BLOCK = 32, 8
 _NBYTES = 16 << 30

@@ -19,7 +19,7 @@ from weightwire.memory.buffers import MAX_SLOT_BYTES
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.protocol.peer_pb2 import Mark, Progress
 from weightwire.settings import LEVELS
-from weightwire.transfer.session import WAIT_SECONDS
+from weightwire.transfer.serving.session import WAIT_SECONDS
 
 _PAYLOAD_SHARE = 1448 / 1514  # Of a full Ethernet frame of TCP.
 _STEP_SECONDS = 0.002

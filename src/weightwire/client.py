@@ -16,17 +16,17 @@ from weightwire.storage.names import Choice
 from weightwire.storage.origin import Origin
 from weightwire.telemetry.logs import obey_log_format
 from weightwire.transfer import metrics_port
-from weightwire.transfer.describe import describe
-from weightwire.transfer.fetch import fetch, pin_files
 from weightwire.transfer.holding import Holding
-from weightwire.transfer.job import Options
-from weightwire.transfer.listing import list_versions, retire
 from weightwire.transfer.node import Node
-from weightwire.transfer.publish import Place, publish
-from weightwire.transfer.pull import pull
 from weightwire.transfer.results import VersionInfo, operation
-from weightwire.transfer.stream import stream
-from weightwire.transfer.waits import wait_for_version
+from weightwire.transfer.verbs.describe import describe
+from weightwire.transfer.verbs.fetch import fetch, pin_files
+from weightwire.transfer.verbs.publish import Place, publish
+from weightwire.transfer.verbs.pull import pull
+from weightwire.transfer.verbs.pull_job import Options
+from weightwire.transfer.verbs.stream import stream
+from weightwire.transfer.verbs.versions import list_versions, retire
+from weightwire.transfer.verbs.waits import wait_for_version
 
 if TYPE_CHECKING:
     import torch

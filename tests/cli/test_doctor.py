@@ -21,7 +21,7 @@ from weightwire.cli.doctor.run import run_doctor
 from weightwire.cli.doctor.siblings import Crashed, two_siblings
 from weightwire.cli.doctor.system import System
 from weightwire.cli.doctor.transports import check_transports
-from weightwire.fabric.nics import Port, rdma_ports
+from weightwire.fabric.rdma.nics import Port, rdma_ports
 from weightwire.settings import Settings
 
 ROOT = Path(__file__).parents[2]

@@ -208,9 +208,9 @@ def test_status_shows_load_and_never_takes_unknown_for_idle(client, tmp_path, mo
         urls = {"busy": busy.url, "idle": idle.url, "broken": broken.url, "unset": None}
         for name, url in urls.items():
             holder = client(name, load_metrics_url=url)
-            _, presence = holder._node.listen()
+            _, heartbeat = holder._node.listen()
             if name in ("busy", "idle"):  # Or the load would wait for the next heartbeat.
-                eventually(lambda presence=presence: presence.load is not None)
+                eventually(lambda heartbeat=heartbeat: heartbeat.load is not None)
             holder.publish("m", "1", WEIGHTS)
         eventually(lambda: broken.requests)
         (table,), holders = status_tables(), status_json()["holders"]

@@ -13,7 +13,7 @@ from weightwire.aliases.server import check_promises, store_url
 from weightwire.cli.doctor.rdma import check_ports
 from weightwire.cli.doctor.run import _say_finding
 from weightwire.cli.doctor.variables import check_variables
-from weightwire.fabric.nics import ports_for, rdma_ports
+from weightwire.fabric.rdma.nics import ports_for, rdma_ports
 
 SECRET = "a token that must never be shown"
 NOT_NEEDED = {

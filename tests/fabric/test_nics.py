@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.machines import NO_GID, Machine, eight_by_eight, flat, link, on_switch, write
-from weightwire.fabric import nics
-from weightwire.fabric.affinity import assign
-from weightwire.fabric.nics import Port, rdma_ports
-from weightwire.fabric.pci import PciDevice
-from weightwire.fabric.ucx_devices import ucx_net_devices
+from weightwire.fabric.rdma import nics
+from weightwire.fabric.rdma.affinity import assign
+from weightwire.fabric.rdma.nics import Port, rdma_ports
+from weightwire.fabric.rdma.pci import PciDevice
+from weightwire.fabric.rdma.ucx_devices import ucx_net_devices
 
 EIGHT = [f"mlx5_{index}" for index in range(8)]
 

@@ -24,7 +24,7 @@ from weightwire.memory.regions import HOST
 from weightwire.memory.window import Window
 from weightwire.storage import cufile
 from weightwire.storage.stored import Stored
-from weightwire.transfer import gpu_direct, stored
+from weightwire.transfer.origins import gpu_direct, storage_source
 from weightwire.transport import nixl_files
 from weightwire.transport.channel import LinkError
 from weightwire.transport.nixl_library import bindings
@@ -70,7 +70,9 @@ def gds(monkeypatch, tmp_path):
 def test_all_lanes_read_at_once_and_some_read_while_another_copies(
     connect, tmp_path, monkeypatch, device
 ):
-    monkeypatch.setattr(stored, "usable_cores", lambda: 8)  # Twice as many as whole buffers.
+    monkeypatch.setattr(
+        storage_source, "usable_cores", lambda: 8
+    )  # Twice as many as whole buffers.
     monkeypatch.setattr(cufile, "_DRIVER", tmp_path / "absent")
     all_reading, lanes, copying = threading.Barrier(8), set(), threading.Event()
     read_meanwhile, is_first = threading.Event(), iter([True])

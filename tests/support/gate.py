@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from weightwire.protocol.peer_pb2 import Progress, Reply
-from weightwire.transfer.session import Session
+from weightwire.transfer.serving.session import Session
 
 
 class Gate:
@@ -23,7 +23,7 @@ class Gate:
             if session.offer is offer and blocks.max() >= limit and not self._opened.wait(0.05):
                 waiting = Progress(line=offer.progress().line, receiving=True)
                 return session.channel.send(Reply(not_yet=waiting))
-            rate = session.shop.settings.max_upload_rate
+            rate = session.context.settings.max_upload_rate
             if session.offer is offer and rate and session.transport.one_sided:
                 with link:  # The setting stands for a slow link, but limits only TCP.
                     time.sleep(offer.memory.manifest.blocks.length[blocks].sum() / rate)

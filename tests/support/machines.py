@@ -1,6 +1,6 @@
 """The /sys, /dev and /proc of machines that the tests do not have, laid out as Linux does."""
 
-from weightwire.fabric.nics import ports_for, rdma_ports
+from weightwire.fabric.rdma.nics import ports_for, rdma_ports
 
 NO_GID = ":".join(["0000"] * 8)
 

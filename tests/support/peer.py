@@ -14,7 +14,8 @@ from contextlib import nullcontext
 import weightwire as ww
 from weightwire.memory.host import ADDRESS_SPACE
 from weightwire.telemetry import progress_listener
-from weightwire.transfer import dialer, session
+from weightwire.transfer.reading import dialer
+from weightwire.transfer.serving import session
 from weightwire.transport import nixl_library, nixl_read
 
 

@@ -11,8 +11,8 @@ from tests.support.listed import add_holders, announce, join, listing, record
 from tests.support.store_contract import Opening
 from tests.support.waiting import eventually
 from weightwire.coordinator.directory import Directory
-from weightwire.fabric.excerpts import FEW_MEMBERS
 from weightwire.fabric.swarm import FEEDS
+from weightwire.fabric.swarm_excerpts import FEW_MEMBERS
 from weightwire.protocol import coordinator_pb2 as pb
 
 RECORD = record("m")

@@ -18,8 +18,8 @@ from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol import greeting
 from weightwire.protocol.directory_client import SERVICE
 from weightwire.protocol.peer_pb2 import Opened, Refusal, Reply, Request, Selection
-from weightwire.transfer.handshake import Refused
-from weightwire.transfer.peer import PeerSource
+from weightwire.transfer.reading.handshake import Refused
+from weightwire.transfer.reading.peer_source import PeerSource
 from weightwire.transport.channel import Channel
 
 TOKEN = "correct horse é"

@@ -12,7 +12,7 @@ from tests.support.cuda_peer import sha256
 from tests.support.devices import failures
 from tests.support.layouts import assert_same_bytes, blank_like
 from weightwire.cli.worker import Worker
-from weightwire.fabric.place import has_rdma
+from weightwire.fabric.machine import has_rdma
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.memory import device_digests, driver
 from weightwire.memory.buffers import BufferPool

@@ -24,13 +24,14 @@ from tests.support.steps import (
     stepped,
     weights,
 )
-from weightwire.fabric import payoff
+from weightwire.fabric import delta_cost
 from weightwire.layout.dtypes import DTYPES
 from weightwire.memory import gil, patches
 from weightwire.memory.slots import Slot
-from weightwire.transfer import roster, session
 from weightwire.transfer.deltas import snapshots
 from weightwire.transfer.deltas.patches import Patches
+from weightwire.transfer.discovery import roster
+from weightwire.transfer.serving import session
 
 FIRST = weights()
 SECOND = stepped(FIRST, 1)
@@ -199,12 +200,12 @@ def test_the_link_decides_how_dense_a_delta_may_be(connect, far, model):
 
 
 def test_a_link_is_measured_over_all_its_lanes():
-    rate = payoff.LinkRate()
+    rate = delta_cost.LinkRate()
     for second in range(0, 40, 2):  # Two lanes move 20 MB each in a second, and rest for one.
         rate.begin(second), rate.begin(second)
         rate.end(20_000_000, second + 1), rate.end(20_000_000, second + 1)
     assert rate.value == pytest.approx(40e6, rel=0.05)
-    shares = [payoff.densest_that_pays(each) for each in (40e6, 1.25e9, 3e9, 12e9)]
+    shares = [delta_cost.densest_that_pays(each) for each in (40e6, 1.25e9, 3e9, 12e9)]
     assert shares[0] > 0.5 > shares[1] > 0.1 > shares[2] > 0.01 > shares[3] == 0
 
 

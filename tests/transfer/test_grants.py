@@ -16,7 +16,7 @@ from tests.support.waiting import eventually, free_port
 from weightwire.cli.admin import drain_holder, retire_version
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.peer_pb2 import Open, Refusal
-from weightwire.transfer.handshake import Refused, hear_greeting, shake_hands
+from weightwire.transfer.reading.handshake import Refused, hear_greeting, shake_hands
 
 WEIGHTS = {"w": torch.arange(1000)}
 ERRANDS = [field.name for field in Open.DESCRIPTOR.oneofs_by_name["errand"].fields]

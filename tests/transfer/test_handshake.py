@@ -22,7 +22,7 @@ from tests.support.dialling import (
 )
 from tests.support.layouts import assert_same_bytes, blank_like, untouched
 from tests.support.waiting import eventually
-from weightwire.transfer import dialer
+from weightwire.transfer.reading import dialer
 
 # So small that a source is read over one connection.
 WEIGHTS = {name: layouts.noise((1000,), seed=n) for n, name in enumerate("abc")}

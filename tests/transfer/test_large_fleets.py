@@ -10,9 +10,9 @@ import weightwire as ww
 from tests.support.dialling import held_in_mid_pull
 from tests.support.layouts import assert_same_bytes, blank_like, plain
 from tests.support.waiting import eventually
-from weightwire.fabric.excerpts import FEW_MEMBERS
 from weightwire.fabric.swarm import FEEDS
-from weightwire.transfer.dialer import Dialer
+from weightwire.fabric.swarm_excerpts import FEW_MEMBERS
+from weightwire.transfer.reading.dialer import Dialer
 
 
 def note_calls(client):
@@ -48,7 +48,7 @@ def test_ever_more_are_dialled_at_once_while_holders_stay_silent(connect, model,
         at_once.append(sum(not late for _, late in dialer.first_attempts()))
 
     monkeypatch.setattr(Dialer, "dial", dial)
-    monkeypatch.setattr("weightwire.transfer.dialer._HEDGE_SECONDS", 0.1)
+    monkeypatch.setattr("weightwire.transfer.reading.dialer._HEDGE_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
         with trainer.publish(model, "1", weights) as holding:
             list_dead(trainer, holding._offer, 40, f"127.0.0.1:{silent.getsockname()[1]}")

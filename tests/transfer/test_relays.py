@@ -17,8 +17,8 @@ from tests.support.layouts import assert_same_bytes, blank_like
 from tests.support.waiting import eventually
 from weightwire.protocol.peer_pb2 import Open
 from weightwire.telemetry import progress_listener
-from weightwire.transfer.session import Session
-from weightwire.transfer.stored import StorageSource
+from weightwire.transfer.origins.storage_source import StorageSource
+from weightwire.transfer.serving.session import Session
 
 SMALL = {"buffer_bytes": "4MiB", "timeout": 90}
 

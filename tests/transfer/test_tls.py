@@ -16,7 +16,7 @@ from tests.support.layouts import assert_same_bytes, blank_like, untouched
 from tests.support.waiting import after_first_piece, eventually, free_port, pause
 from weightwire import rotating
 from weightwire.addresses import parse_address, resolve
-from weightwire.fabric import place
+from weightwire.fabric import machine
 from weightwire.integrations import modelexpress
 from weightwire.protocol import link, tls
 from weightwire.settings import Settings
@@ -228,7 +228,7 @@ def test_a_reader_carries_on_when_a_holder_falls_silent(serve, connect, spawn_ma
 
 
 def test_nothing_falls_back_to_an_unencrypted_network(serve, connect, ca, monkeypatch):
-    monkeypatch.setattr(place, "has_rdma", lambda: True)
+    monkeypatch.setattr(machine, "has_rdma", lambda: True)
     settings = ca.settings() | {"token": TOKEN}
     address = serve(**settings).address
     with pytest.raises(ww.InvalidInput, match="NIXL is not encrypted"):
@@ -236,7 +236,7 @@ def test_nothing_falls_back_to_an_unencrypted_network(serve, connect, ca, monkey
     holder, reader = (connect(address, transport="auto", **settings) for _ in range(2))
     holding = holder.publish("m", "1", WEIGHTS)
     assert set(holding._offer.transports) == {"tcp", "local"}
-    assert not place.may_use_rdma(reader._node.settings)
+    assert not machine.may_use_rdma(reader._node.settings)
     assert [source.transport for source in reader.pull("m", "1").report.sources] == ["local"]
     with pytest.raises(ww.InvalidInput, match="not encrypted"):
         modelexpress.offer(holding, "a-uid")

@@ -17,12 +17,13 @@ from tests.support import layouts, sharding
 from tests.support.devices import passing_tensors_on
 from tests.support.layouts import assert_same_bytes, blank_like
 from tests.support.waiting import eventually, kill
-from weightwire.fabric import place
-from weightwire.fabric.ports import Port
+from weightwire.fabric import machine
+from weightwire.fabric.rdma.ports import Port
 from weightwire.memory import driver
 from weightwire.memory.host import allocate
 from weightwire.memory.peer_memory import peer_memory
-from weightwire.transfer import dialer, node
+from weightwire.transfer import node
+from weightwire.transfer.reading import dialer
 from weightwire.transport import nixl, nixl_read
 from weightwire.transport.nixl_wiring import Wiring
 
@@ -181,8 +182,8 @@ def test_ucx_is_given_the_ports_of_the_tensors_gpu_and_the_sampler_too():
     script = """
 import torch, weightwire as ww
 from tests.support.devices import passing_tensors_on
-from weightwire.fabric import place
-from weightwire.fabric.ports import Port
+from weightwire.fabric import machine
+from weightwire.fabric.rdma.ports import Port
 from weightwire.memory import driver
 from weightwire.transfer import node
 driver.bus_ids = lambda: [f"0000:{n:02x}:00.0" for n in range(100)]
@@ -236,8 +237,8 @@ def test_a_failed_check_makes_both_ends_register_afresh(connect, model):
 
 def test_ports_that_do_not_work_are_named_when_a_pull_goes_over_tcp(connect, model, monkeypatch):
     monkeypatch.delenv("UCX_NET_DEVICES")
-    monkeypatch.setattr(place, "rdma_ports", lambda: [Port("mlx5_0", 1, left_out="it is down")])
-    monkeypatch.setattr(place, "_why_no_port_works", place._why_no_port_works.__wrapped__)
+    monkeypatch.setattr(machine, "rdma_ports", lambda: [Port("mlx5_0", 1, left_out="it is down")])
+    monkeypatch.setattr(machine, "_why_no_port_works", machine._why_no_port_works.__wrapped__)
     monkeypatch.setattr(dialer, "machine_id", lambda: "another")
     connect(transport="tcp").publish(model, "1", layouts.plain(count=1))
     (fallback,) = connect().pull(model, "1", serve=False).report.fallbacks
@@ -250,7 +251,7 @@ def test_without_a_token_auto_does_not_try_a_nixl_that_is_kept_to_loopback(
 ):
     connect().publish(model, "1", layouts.plain(count=1))
     monkeypatch.delenv("UCX_NET_DEVICES")
-    monkeypatch.setattr(place, "has_rdma", lambda: True)
+    monkeypatch.setattr(machine, "has_rdma", lambda: True)
     monkeypatch.setattr(dialer, "machine_id", lambda: "another")
     report = (reader := connect()).pull(model, "1").report
     assert [source.transport for source in report.sources] == ["tcp"]

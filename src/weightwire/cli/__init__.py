@@ -41,7 +41,7 @@ def _prepare_output() -> None:
     if (level := value_of("MODEL_EXPRESS_LOG_LEVEL")) is not None:
         logging.getLogger("weightwire").setLevel(level)
         return
-    for module in ("presence", "door"):  # They tell of a seed's retirement, and of its draining.
+    for module in ("discovery.heartbeat", "serving.admission"):  # A seed's retirement and draining.
         logging.getLogger(f"weightwire.transfer.{module}").setLevel(logging.INFO)
 
 

@@ -8,7 +8,7 @@ from weightwire.addresses import is_ip, is_private_to_host, parse_address
 from weightwire.cli import status, stock_status
 from weightwire.cli.output import note, say, say_json, say_table
 from weightwire.errors import InvalidInput, NotFound, Unauthorized, Unavailable, first_few
-from weightwire.fabric.place import network_id
+from weightwire.fabric.machine import network_id
 from weightwire.protocol import auth
 from weightwire.protocol.coordinator_pb2 import Version
 from weightwire.protocol.directory_client import DirectoryClient
@@ -18,7 +18,7 @@ from weightwire.protocol.peer_pb2 import Open, Reply
 from weightwire.settings import Settings, timeout_argument
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.effort import Effort
-from weightwire.transfer.handshake import Refused, is_about_token, run_errand
+from weightwire.transfer.reading.handshake import Refused, is_about_token, run_errand
 from weightwire.transport.channel import LinkError
 from weightwire.transport.tcp import NobodyListens
 

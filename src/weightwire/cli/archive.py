@@ -19,8 +19,8 @@ from weightwire.storage.archive.versions import Archive
 from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
 from weightwire.storage.vaults import open_vault
 from weightwire.telemetry import format_bytes
-from weightwire.transfer import export
 from weightwire.transfer.node import Node
+from weightwire.transfer.verbs import export
 
 _WEIGHTS = [
     "*.safetensors",

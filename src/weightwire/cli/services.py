@@ -23,9 +23,9 @@ from weightwire.storage.names import Choice
 from weightwire.storage.origin import FilesOrigin
 from weightwire.telemetry.logs import is_json
 from weightwire.transfer import metrics_port
-from weightwire.transfer.fetch import pin_files
 from weightwire.transfer.node import Node
-from weightwire.transfer.seed import seed
+from weightwire.transfer.verbs.fetch import pin_files
+from weightwire.transfer.verbs.seed import seed
 
 
 def run_coordinator(

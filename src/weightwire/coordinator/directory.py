@@ -22,7 +22,7 @@ from weightwire.coordinator.stores.base import Store
 from weightwire.coordinator.threads import computing
 from weightwire.coordinator.views import Views
 from weightwire.coordinator.watching import SharedLooks, watch
-from weightwire.fabric.excerpts import FEW_MEMBERS, some_holders
+from weightwire.fabric.swarm_excerpts import FEW_MEMBERS, some_holders
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.directory_client import FIRST_FOLLOW_SECONDS
 from weightwire.protocol.names import check_text, checked_name, storage_content

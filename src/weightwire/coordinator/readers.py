@@ -12,8 +12,8 @@ from weightwire.addresses import is_private_to_host
 from weightwire.coordinator.keys import reader_key
 from weightwire.coordinator.stores.base import ABSENT, Store
 from weightwire.coordinator.views import View, Views
-from weightwire.fabric.excerpts import FEW_MEMBERS, members_for
 from weightwire.fabric.swarm import Picks, seated
+from weightwire.fabric.swarm_excerpts import FEW_MEMBERS, members_for
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.names import storage_content
 

@@ -11,18 +11,18 @@ from typing import Any
 import grpc
 
 from weightwire.coordinator import limits
-from weightwire.protocol.lobby import Lobby
+from weightwire.protocol.strangers import Strangers
 
 
 class Reception(grpc.ServerInterceptor):
     def __init__(self) -> None:
-        self._lobby: Lobby[grpc.ServicerContext] = Lobby(
+        self._strangers: Strangers[grpc.ServicerContext] = Strangers(
             limits.MAX_UNSPOKEN_CALLS, limits.REQUEST_SECONDS, lambda context: context.cancel()
         )
         self._handlers: dict[str, Any] = {}
 
     def end_the_late(self) -> None:
-        self._lobby.evict_the_late()
+        self._strangers.evict_the_late()
 
     def intercept_service(
         self, continuation: Callable[[Any], Any], handler_call_details: grpc.HandlerCallDetails
@@ -38,11 +38,11 @@ class Reception(grpc.ServerInterceptor):
 
         @wraps(answer)  # gRPC reads attributes of the health service's `Watch`.
         def receive(requests: Iterator[Any], context: grpc.ServicerContext, *more: Any) -> Any:
-            self._lobby.enter(context, context.peer().rpartition(":")[0])
+            self._strangers.enter(context, context.peer().rpartition(":")[0])
             try:
                 request = next(requests, None)
             finally:
-                self._lobby.leave(context)
+                self._strangers.leave(context)
             if request is None:
                 context.abort(grpc.StatusCode.UNIMPLEMENTED, "The call has no request")
             return answer(request, context, *more)

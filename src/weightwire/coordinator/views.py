@@ -14,9 +14,9 @@ from weightwire.coordinator.keys import holder_key, load_key, reader_key
 from weightwire.coordinator.loads import apply_load
 from weightwire.coordinator.mirror import LONG_AGO, Mirror
 from weightwire.coordinator.stores.base import Store, StoreError
-from weightwire.fabric.census import code_of
-from weightwire.fabric.excerpts import FEW_MEMBERS
 from weightwire.fabric.swarm import Swarm
+from weightwire.fabric.swarm_excerpts import FEW_MEMBERS
+from weightwire.fabric.swarm_index import code_of
 from weightwire.protocol import coordinator_pb2 as pb
 
 _MAX_VIEWS = 256

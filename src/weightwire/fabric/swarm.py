@@ -19,9 +19,9 @@ from typing import NamedTuple
 import numpy as np
 
 from weightwire.addresses import is_private_to_host
-from weightwire.fabric.census import Census, Kind, distance_to, just_begun, yields_within
-from weightwire.fabric.census import is_complete as is_complete
 from weightwire.fabric.selectors import Floats, Prospects, selector_named
+from weightwire.fabric.swarm_index import Kind, SwarmIndex, distance_to, just_begun, yields_within
+from weightwire.fabric.swarm_index import is_complete as is_complete
 from weightwire.layout.columns import Bools, Ints
 from weightwire.protocol.coordinator_pb2 import Holder
 
@@ -78,22 +78,22 @@ def suffices(reader: Holder, source: Holder) -> bool:
 class _Market:
     """What each member would cost one reader."""
 
-    def __init__(self, census: Census, reader: Holder) -> None:
-        self._census, self._reader = census, reader
-        self.far = census.distances(reader)
-        self.used, takes_over = census.usage(reader, self.far)
+    def __init__(self, index: SwarmIndex, reader: Holder) -> None:
+        self._index, self._reader = index, reader
+        self.far = index.distances(reader)
+        self.used, takes_over = index.usage(reader, self.far)
         # Where it would relay to those whom the source feeds, that sends no more than it does.
-        self._loads = np.where(takes_over, 0, census.loads)
-        self._depths, self._below = census.depths(), census.height(reader.id)
+        self._loads = np.where(takes_over, 0, index.loads)
+        self._depths, self._below = index.depths(), index.height(reader.id)
 
     def costs(self, rows: Ints, more: Ints | int = 0) -> Floats:
         """Of one feed from each, after `more` others."""
-        census, used, depth = self._census, self.used[rows] + more, self._depths[rows]
+        index, used, depth = self._index, self.used[rows] + more, self._depths[rows]
         excess = depth + (1 + self._below - MAX_DEPTH)
         prospects = Prospects(
             self._reader,
-            census.ids[rows],
-            census.names[rows],
+            index.ids[rows],
+            index.names[rows],
             self.far[rows],
             self._loads[rows],
             np.minimum(used / FEEDS, 1),
@@ -104,7 +104,7 @@ class _Market:
             + _PER_HOP * depth
             + (_TOO_DEEP + _PER_HOP_TOO_DEEP * excess) * ((depth > 0) & (excess > 0))
         )
-        return costs + _SUSPECT * census.is_suspect[rows] if census.suspects else costs
+        return costs + _SUSPECT * index.is_suspect[rows] if index.suspects else costs
 
     def buy(self, rows: Ints, count: int) -> Picks:
         """A feed never costs less than the one before it, so the cheapest come in order."""
@@ -112,8 +112,8 @@ class _Market:
             costs = self.costs(rows)
             rows = rows[costs <= np.partition(costs, count - 1)[count - 1]]
         rows, more = rows.repeat(count), np.arange(len(rows) * count) % count
-        best = np.lexsort((self._census.ids[rows], self.costs(rows, more)))[:count]
-        return dict(Counter(self._census.node_at(row).id for row in rows[best].tolist()))
+        best = np.lexsort((self._index.ids[rows], self.costs(rows, more)))[:count]
+        return dict(Counter(self._index.node_at(row).id for row in rows[best].tolist()))
 
 
 class Swarm:
@@ -123,29 +123,29 @@ class Swarm:
         self.members = {member.id: member for member in members}
 
     def put(self, member: Holder) -> None:
-        self._census.put(member)
+        self._index.put(member)
         self.members[member.id] = member
 
     def note_load(self, member: Holder) -> None:
         """Nothing else about it has changed since `put`."""
-        self._census.note_load(member)
+        self._index.note_load(member)
 
     def remove(self, member_id: str) -> None:
-        self._census.remove(member_id)
+        self._index.remove(member_id)
         self.members.pop(member_id, None)
 
     def readers(self) -> Iterator[Holder]:
         """In the order of their keys."""
-        return self._census.readers()
+        return self._index.readers()
 
     def seat(self, reader: Holder, ticket: int) -> Seat:
         """Place a newcomer and list it. A `ticket` that is not the largest yet is raised."""
-        ticket = max(ticket, self._census.last_ticket + 1)
+        ticket = max(ticket, self._index.last_ticket + 1)
         key: tuple[int, ...] = (ticket,)
         displaced = {}
         if not (picks := dict(reader.reading.sources)):
             picks = self.choose(reader, FEEDS, reader.reading.avoided)
-            latest = max((self._census.nodes[source].key for source in picks), default=())
+            latest = max((self._index.nodes[source].key for source in picks), default=())
             between = (*latest, -ticket)  # Directly after its last source.
             if displaced := {other.id: other for other in self._displaced(reader, picks, between)}:
                 key = between
@@ -179,43 +179,43 @@ class Swarm:
         kept: Mapping[str, int] | None = None,
     ) -> Picks:
         """Sources for `count` more feeds. By default among those who have all that it wants."""
-        census = self._census
+        index = self._index
         if among is None:
             usable = self._usable(reader)
         else:
-            usable = np.zeros(len(census), bool)
-            usable[census.rows_of(member.id for member in among)] = True
+            usable = np.zeros(len(index), bool)
+            usable[index.rows_of(member.id for member in among)] = True
         if shunned:
-            usable[census.rows_of(shunned)] = False
+            usable[index.rows_of(shunned)] = False
         if not usable.any():
             return {}
-        market = _Market(census, reader)
+        market = _Market(index, reader)
         for source, feeds in (kept or {}).items():
-            market.used[census.rows_of([source])] += feeds
+            market.used[index.rows_of([source])] += feeds
         # Where a relay is already bringing a copy in, nobody else fetches one from further away.
-        if len(relays := market.far[usable & census.reads & ~census.is_suspect]):
+        if len(relays := market.far[usable & index.reads & ~index.is_suspect]):
             usable &= market.far <= relays.min()
         return market.buy(usable.nonzero()[0], count)
 
     def shortlist(self, reader: Holder, count: int) -> list[Holder]:
         """The best few complete holders of each kind, and of the relays that it may use."""
-        census = self._census
-        kinds = [kind for kind in census.kinds.values() if is_complete(kind.sample)]
+        index = self._index
+        kinds = [kind for kind in index.kinds.values() if is_complete(kind.sample)]
         nodes = [node for kind in kinds if len(kind.nodes) <= count for node in kind.nodes]
-        groups = [census.of_kinds([kind]) for kind in kinds if len(kind.nodes) > count]
-        costs = _Market(census, reader).costs(np.arange(len(census)))
-        costs[census.rows_of(reader.reading.avoided)] = np.inf
-        for group in (*groups, self._usable(reader) & census.reads):
+        groups = [index.of_kinds([kind]) for kind in kinds if len(kind.nodes) > count]
+        costs = _Market(index, reader).costs(np.arange(len(index)))
+        costs[index.rows_of(reader.reading.avoided)] = np.inf
+        for group in (*groups, self._usable(reader) & index.reads):
             rows = group.nonzero()[0]
             if len(rows) > count:
                 rows = rows[costs[rows].argpartition(count)[:count]]
-            nodes += map(census.node_at, rows.tolist())
+            nodes += map(index.node_at, rows.tolist())
         return [self.members[name] for name in sorted(node.id for node in nodes)]
 
     def take_turns(self, count: int) -> list[Holder]:
         """The next few complete holders of each kind."""
         chosen = []
-        for kind in self._census.kinds.values():
+        for kind in self._index.kinds.values():
             for node in list(islice(kind.nodes, count)) if is_complete(kind.sample) else ():
                 kind.nodes.move_to_end(node)
                 chosen.append(self.members[node.id])
@@ -227,11 +227,11 @@ class Swarm:
         def fits(kind: Kind) -> bool:
             return suffices(reader, kind.sample)
 
-        census = self._census
-        usable = census.of_kinds(filter(fits, census.kinds.values()))
+        index = self._index
+        usable = index.of_kinds(filter(fits, index.kinds.values()))
         if key := tuple(reader.reading.key[:]):
-            usable[census.rows_from(key)] = False
-        if (own := census.nodes.get(reader.id)) is not None and own.key:
+            usable[index.rows_from(key)] = False
+        if (own := index.nodes.get(reader.id)) is not None and own.key:
             usable[own.row] = False
         return usable
 
@@ -254,10 +254,10 @@ class Swarm:
 
     def _displaced(self, reader: Holder, picks: Picks, key: tuple[int, ...]) -> Iterator[Holder]:
         """Those whom a newcomer with this key would step in front of."""
-        census = self._census
+        index = self._index
         for name, count in picks.items() if reader.transports else ():
             source = self.members[name]
-            nodes = [node for node in census.nodes[name].readers if node.id not in census.suspects]
+            nodes = [node for node in index.nodes[name].readers if node.id not in index.suspects]
             if sum(self.members[n.id].reading.sources[name] for n in nodes) + count <= FEEDS:
                 continue
             far = distance_to(reader, source)
@@ -268,9 +268,9 @@ class Swarm:
                     yield other
 
     @cached_property
-    def _census(self) -> Census:
+    def _index(self) -> SwarmIndex:
         """A reader whose picks all work never needs it."""
-        return Census(self.members.values())
+        return SwarmIndex(self.members.values())
 
 
 def seated(reader: Holder, key: Iterable[int], picks: Picks) -> Holder:

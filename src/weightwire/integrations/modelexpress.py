@@ -24,11 +24,11 @@ from weightwire.modelexpress.reading.replica import MODEL_PREFIX
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import MAX_RANKS, check_count, check_text
 from weightwire.settings import Settings
-from weightwire.transfer.given import require_torch
+from weightwire.transfer.contents.given import require_torch
 from weightwire.transfer.holding import Holding
-from weightwire.transfer.job import Options
-from weightwire.transfer.offer import Offer
 from weightwire.transfer.results import operation
+from weightwire.transfer.serving.offer import Offer
+from weightwire.transfer.verbs.pull_job import Options
 
 if TYPE_CHECKING:
     import torch

@@ -11,8 +11,8 @@ from weightwire.layout.boxes import Box
 from weightwire.layout.columns import Ints, ints, with_width
 from weightwire.layout.dtypes import CASTABLE
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.remembering import remembered
 from weightwire.layout.tiling import Boxes
+from weightwire.layout.weak_cache import remembered
 
 
 @dataclass(frozen=True, eq=False)

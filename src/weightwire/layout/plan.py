@@ -16,9 +16,9 @@ from weightwire.layout.blocks import BATCH_BLOCKS, BLOCK_BYTES, batches
 from weightwire.layout.catalog import Needs, catalog_rows, misshapen
 from weightwire.layout.columns import Bools, Ints, dense_strides, distinct, spread, with_width
 from weightwire.layout.manifest import Manifest
-from weightwire.layout.remembering import remembered
 from weightwire.layout.slices import Selection, Slices
 from weightwire.layout.tiling import Boxes, Tiling, slabs, stretches, tile
+from weightwire.layout.weak_cache import remembered
 
 _MIN_SLAB_BYTES = 16 << 10  # For less, a parcel of its own would cost more than it saves.
 

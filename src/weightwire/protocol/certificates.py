@@ -11,8 +11,8 @@ import certifi
 
 from weightwire import addresses
 from weightwire.errors import InvalidInput
-from weightwire.protocol import distrust
-from weightwire.protocol.distrust import Verdict
+from weightwire.protocol import tls_verdicts
+from weightwire.protocol.tls_verdicts import Verdict
 from weightwire.rotating import Latest, read_small_file
 from weightwire.settings import Settings
 
@@ -71,8 +71,8 @@ class Certificates:
     def fault(self) -> Verdict | None:
         """Why anybody who asks for this process's certificate would refuse it."""
         if not self.chain:
-            return distrust.NO_CERTIFICATE_HERE
-        dates = {_EXPIRED: distrust.EXPIRED_HERE, _EARLY: distrust.EARLY_HERE}
+            return tls_verdicts.NO_CERTIFICATE_HERE
+        dates = {_EXPIRED: tls_verdicts.EXPIRED_HERE, _EARLY: tls_verdicts.EARLY_HERE}
         return dates.get(self._fault_in_dates())
 
     def _fault_in_dates(self) -> str:
@@ -91,7 +91,7 @@ class Certificates:
                 with suppress(ssl.SSLWantReadError):
                     end.do_handshake()
         except ssl.SSLCertVerificationError as error:
-            faults = {distrust.EXPIRED: _EXPIRED, distrust.NOT_YET_VALID: _EARLY}
+            faults = {tls_verdicts.EXPIRED: _EXPIRED, tls_verdicts.NOT_YET_VALID: _EARLY}
             return faults.get(error.verify_code, "")
         return ""
 

@@ -12,10 +12,10 @@ import grpc
 from weightwire.addresses import Address
 from weightwire.errors import Conflict, InvalidInput, NotFound, Unauthorized, Unavailable
 from weightwire.protocol import certificates
-from weightwire.protocol.distrust import Verdict
+from weightwire.protocol.grpc_channel import GrpcChannel
 from weightwire.protocol.keyring import Keyring
-from weightwire.protocol.line import Line
 from weightwire.protocol.routes import Service
+from weightwire.protocol.tls_verdicts import Verdict
 from weightwire.settings import Settings
 from weightwire.telemetry import printable
 
@@ -54,13 +54,15 @@ class Link:
         self._closed = threading.Event()
         self._servers = random.sample(settings.server, len(settings.server))
         certificates.check(settings)
-        self._lines = [Line(settings, at, service, CHANNEL_OPTIONS) for at in self._servers]
+        self._channels = [
+            GrpcChannel(settings, at, service, CHANNEL_OPTIONS) for at in self._servers
+        ]
         self._in_use = 0
 
     def close(self) -> None:
         self._closed.set()
-        for line in self._lines:
-            line.close()
+        for channel in self._channels:
+            channel.close()
 
     def call(self, method: str, request: Any, patience: float | None, wait: float = 0) -> Any:
         """`patience` is how long it keeps trying. `None` is for a call that may fail.
@@ -83,7 +85,7 @@ class Link:
                 answering = min(answering, give_up - now - watching)
             try:
                 limit = watching + max(answering, MIN_ATTEMPT_SECONDS)
-                ask = self._lines[at].method(method)
+                ask = self._channels[at].method(method)
                 reply = ask(request, timeout=limit, metadata=self.keyring.headers())
                 self.has_answered, self._in_use = True, at
                 return reply
@@ -93,7 +95,7 @@ class Link:
             except grpc.RpcError as error:
                 if not self._closed.is_set():
                     server = self._servers[at]
-                    verdicts[server] = self._lines[at].distrust(error)
+                    verdicts[server] = self._channels[at].distrust(error)
                     is_hopeless = all(verdicts.values()) or time.monotonic() >= give_up
                     if not _is_lost(error) or (attempt >= count and is_hopeless):
                         # In no variable, or it and this frame would keep the caller's alive.

@@ -1,10 +1,10 @@
-"""Holding and pulling.
+"""Holding and pulling. A `node` is what one client owns, and a `holding` is the caller's handle.
 
-A holder: `holder` accepts, `door` admits, `session` answers, `offer` is what is served, and
-`presence` keeps it listed. A reader: `pull` leads, `roster` knows who has the version, `feeds`
-keeps its picks, `sources` has them open in time, `dialer` opens them, `peer` and `stored` read,
-`wire` runs the lanes, `fill` keeps count, and `relay` shows that count to its own readers.
-
-For storage, `crew` asks other readers to help, and `outlet` answers them. `fetch` and `seed` are
-pulls into a `folder`.
+- `verbs`: each verb from start to end. Read `publish` and `pull` first.
+- `contents`: the tensors, folders and snapshots in this process.
+- `discovery`: finding versions and holders, and staying listed.
+- `serving`: the holder's side of a connection.
+- `reading`: the reader's side, from choosing sources to checked bytes.
+- `origins`: the sources that are not peers, such as storage and the archive.
+- `deltas`: sending only what has changed.
 """

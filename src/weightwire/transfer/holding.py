@@ -12,12 +12,12 @@ from weightwire.errors import InvalidInput, Unavailable
 from weightwire.protocol.coordinator_pb2 import Claim, Record
 from weightwire.protocol.names import check_count, show
 from weightwire.settings import timeout_argument
+from weightwire.transfer.contents.staged import Staged
 from weightwire.transfer.node import Node
-from weightwire.transfer.offer import Offer
 from weightwire.transfer.results import Report, operation
-from weightwire.transfer.saving import save
-from weightwire.transfer.staged import Staged
-from weightwire.transfer.waits import wait_for_readers
+from weightwire.transfer.serving.offer import Offer
+from weightwire.transfer.verbs.saving import save
+from weightwire.transfer.verbs.waits import wait_for_readers
 
 
 class Holding:

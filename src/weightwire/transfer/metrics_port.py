@@ -18,9 +18,9 @@ from weightwire.protocol.keyring import tokens_in, tokens_of
 from weightwire.settings import Settings
 from weightwire.telemetry import metrics
 from weightwire.telemetry.series import exposition, gauge
-from weightwire.transfer.holder import bind
 from weightwire.transfer.node import Node
-from weightwire.transfer.offer import Offer
+from weightwire.transfer.serving.offer import Offer
+from weightwire.transfer.serving.server import bind
 from weightwire.transport.http import (
     METRICS_TYPE,
     HttpServer,

@@ -11,8 +11,8 @@ from cachetools import LRUCache, TTLCache
 
 from weightwire.errors import InvalidInput, Unauthorized, Unavailable
 from weightwire.fabric.load import LoadSampler
-from weightwire.fabric.nics import ports_for
-from weightwire.fabric.place import machine_id, may_use_rdma, network_id
+from weightwire.fabric.machine import machine_id, may_use_rdma, network_id
+from weightwire.fabric.rdma.nics import ports_for
 from weightwire.fabric.topology import find_place
 from weightwire.layout.manifest import MAX_SHARDS, Manifest
 from weightwire.memory.base import Memory
@@ -29,18 +29,18 @@ from weightwire.storage import Reach
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.cache import Cache
 from weightwire.storage.cells import Cells
-from weightwire.transfer import claims
-from weightwire.transfer.connections import Connections
+from weightwire.transfer.contents import claims
+from weightwire.transfer.contents.staging import Staging
 from weightwire.transfer.deltas.history import History
-from weightwire.transfer.following import Following
-from weightwire.transfer.holder import HolderServer
-from weightwire.transfer.offer import Offer
-from weightwire.transfer.outlet import Outlet
-from weightwire.transfer.peers import PeerDirectory
-from weightwire.transfer.presence import Presence
-from weightwire.transfer.relay import Relay
-from weightwire.transfer.session import WAIT_SECONDS, Shop
-from weightwire.transfer.staging import Staging
+from weightwire.transfer.discovery.following import Following
+from weightwire.transfer.discovery.heartbeat import Heartbeat
+from weightwire.transfer.discovery.peer_directory import PeerDirectory
+from weightwire.transfer.origins.helper_service import HelperService
+from weightwire.transfer.reading.connections import Connections
+from weightwire.transfer.serving.offer import Offer
+from weightwire.transfer.serving.relay import Relay
+from weightwire.transfer.serving.server import HolderServer
+from weightwire.transfer.serving.session import WAIT_SECONDS, HolderContext
 from weightwire.transport import make_transports
 from weightwire.transport.channel import LinkError
 from weightwire.transport.nixl import NixlTransport
@@ -70,7 +70,7 @@ class Node:
         self.serving_pool = BufferPool(settings.buffer_bytes // 2, WAIT_SECONDS)
         self._gpu_pools = DevicePools(settings.buffer_bytes // 2, WAIT_SECONDS)
         self.cells = Cells(self.serving_pool, settings.stall_timeout)
-        self.outlets: dict[str, Outlet] = {}
+        self.helper_services: dict[str, HelperService] = {}
         self.connections = Connections()
         self.staging = Staging(settings.staging_device)
         self.history = History()
@@ -81,7 +81,7 @@ class Node:
         self._place = find_place(settings)
         self._links: dict[str, Link] = {}
         self._relays: dict[str, Relay] = {}
-        self._serving: tuple[HolderServer, Presence] | None = None
+        self._serving: tuple[HolderServer, Heartbeat] | None = None
         self._manifests: LRUCache[bytes, Manifest] = LRUCache(
             _MANIFEST_ROWS, lambda manifest: max(len(manifest), _LEAST_ROWS)
         )
@@ -105,28 +105,28 @@ class Node:
                 self._links[service.path] = Link(self.settings, service)
             return self._links[service.path]
 
-    def listen(self) -> tuple[HolderServer, Presence]:
+    def listen(self) -> tuple[HolderServer, Heartbeat]:
         """Start serving. A client that only reads never does."""
         with self._lock:
             self.require_open()
             if self._serving is None:
-                shop = Shop(
+                context = HolderContext(
                     self.settings,
                     self.directory.keyring,
                     self.directory.renew_grants,
                     self._offers,
                     self._relays,
-                    self.outlets,
+                    self.helper_services,
                     self.transports,
                     self.serving_pool,
                     self._gpu_pools,
                     self._withdraw,
                     self.load,
                 )
-                server = HolderServer(shop)
+                server = HolderServer(context)
                 ports = self.nixl.ports_in_use
                 sampler = LoadSampler(server.ip, self.settings.load_metrics_url, ports=ports)
-                self._serving = server, Presence(self.directory, sampler, self.following)
+                self._serving = server, Heartbeat(self.directory, sampler, self.following)
             return self._serving
 
     def listing(self, holder_id: str) -> Holder:
@@ -188,11 +188,11 @@ class Node:
     def list_pulled(self, offer: Offer, *, now: bool) -> None:
         """For a complete copy, whose weights are right whatever the coordinator says."""
         self.admit_readers(offer)
-        _, presence = self.listen()
-        presence.keep_listed(offer)
+        _, heartbeat = self.listen()
+        heartbeat.keep_listed(offer)
         try:
             if now and offer.admitting:
-                presence.announce_or_give_up(offer)
+                heartbeat.announce_or_give_up(offer)
         except (Unavailable, Unauthorized) as error:
             log.warning("%s. Announcing %s later.", error, show(offer.record.name))
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from weightwire.protocol.lobby import Lobby
+from weightwire.protocol.strangers import Strangers
 from weightwire.transport.channel import Channel, close_in_children
 from weightwire.transport.tcp import tcp_channel
 
@@ -41,7 +41,7 @@ class Listener:
             close_in_children(listener).setblocking(False)
         self._channels: set[Channel] = set()
         seconds = max(STRANGER_PATIENCES * patience, _LEAST_STRANGER_SECONDS)
-        self._strangers = Lobby(_room_for_strangers(), seconds, _evict)
+        self._strangers = Strangers(_room_for_strangers(), seconds, _evict)
         self._thread = threading.Thread(target=self._accept, name="weightwire-accept", daemon=True)
         self._thread.start()
 

@@ -18,7 +18,7 @@ from typing import Any, cast
 from weightwire.layout.columns import Ints
 from weightwire.memory import gil, syscalls
 from weightwire.memory.host import ADDRESS_SPACE
-from weightwire.protocol import distrust, greeting
+from weightwire.protocol import greeting, tls_verdicts
 from weightwire.transport.batches import in_batches
 from weightwire.transport.channel import Channel, LinkError, Silence
 
@@ -32,7 +32,7 @@ _SEAL_BYTES, _FEED_BYTES = 256 << 10, 48 << 10
 class Distrusted(LinkError):
     """The two ends do not agree on TLS, or on a certificate."""
 
-    def __init__(self, verdict: distrust.Verdict) -> None:
+    def __init__(self, verdict: tls_verdicts.Verdict) -> None:
         super().__init__(str(verdict), lasting=True)
         self.verdict = verdict
 
@@ -149,9 +149,9 @@ class TlsChannel(Channel):
             while not (self._is_secure or self._unfed):
                 silence.check(0)
                 self._hear(0)
-            if not has_heard and not distrust.is_tls(self._unfed):
+            if not has_heard and not tls_verdicts.is_tls(self._unfed):
                 self._part(greeting.NEEDS_TLS if self._name is None else b"")
-                raise Distrusted(distrust.PLAIN_THERE)
+                raise Distrusted(tls_verdicts.PLAIN_THERE)
             has_heard = True
             self._feed(len(self._unfed))
         self._flush()
@@ -167,6 +167,6 @@ class TlsChannel(Channel):
     def _explain(self, error: OSError) -> LinkError:
         if not isinstance(error, ssl.SSLError):
             return LinkError(f"the connection failed: {error.strerror}")
-        if verdict := distrust.verdict_on(error, self._name):
+        if verdict := tls_verdicts.verdict_on(error, self._name):
             return Distrusted(verdict)
-        return LinkError(f"TLS failed ({distrust.reason_of(error)})")
+        return LinkError(f"TLS failed ({tls_verdicts.reason_of(error)})")

@@ -27,8 +27,8 @@ from tests.support.steps import (
 from tests.support.waiting import eventually
 from weightwire.layout.dtypes import DTYPES
 from weightwire.storage.archive import chain, writing
-from weightwire.transfer import archived
-from weightwire.transfer.source import NotYet
+from weightwire.transfer.origins import archive_source
+from weightwire.transfer.reading.source import NotYet
 
 STEPS = history(weights(), 4)
 SMALL = history({"w": noise((40, 100), torch.bfloat16)}, 20)
@@ -112,7 +112,7 @@ def test_a_slice_is_not_patched_twice(alone, monkeypatch):
     reader, into = alone(), cut(weights(9), 1, 3, 1)
     reader.pull("m", "0", into).release()
     into["down"].tensor.view(torch.int16)[1000, 3] += 1
-    read, failed = archived.ArchiveSource.read, set()
+    read, failed = archive_source.ArchiveSource.read, set()
 
     def fail_once(source, *arguments):
         if source.id not in failed:
@@ -120,7 +120,7 @@ def test_a_slice_is_not_patched_twice(alone, monkeypatch):
             raise NotYet
         return read(source, *arguments)
 
-    monkeypatch.setattr(archived.ArchiveSource, "read", fail_once)
+    monkeypatch.setattr(archive_source.ArchiveSource, "read", fail_once)
     reader.pull("m", "1", into)
     assert failed
     assert_exact(into, STEPS[1])

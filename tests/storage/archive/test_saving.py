@@ -17,7 +17,7 @@ from tests.support.steps import copy_of, cut
 from tests.support.waiting import eventually
 from weightwire.storage.archive import committing
 from weightwire.storage.vaults.folder import FolderVault
-from weightwire.transfer import saving
+from weightwire.transfer.verbs import saving
 
 STEPS = history({"w": noise((40, 100), torch.bfloat16)}, 6)
 

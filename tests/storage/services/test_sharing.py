@@ -14,7 +14,7 @@ from tests.support import layouts
 from tests.support.files import read_files, sha256_of, write_checkpoint
 from tests.support.waiting import eventually, kill, pause
 from weightwire.cli.worker import call_all, results_of
-from weightwire.transfer.crew import Crew
+from weightwire.transfer.origins.helpers import Helpers
 
 TENSORS = layouts.plain(count=24)
 NBYTES = 48_000_000
@@ -131,24 +131,24 @@ def test_a_rank_that_comes_while_owners_are_chosen_is_one_of_them(
     late.call("prepare_rank", 1, 2, shapes)
     for name, value in hub.env(tmp_path / "cache").items():
         monkeypatch.setenv(name, value)
-    muster, musters, dealt_again = Crew._muster, itertools.count(), threading.Event()
+    muster, musters, dealt_again = Helpers._muster, itertools.count(), threading.Event()
 
     def hold_back(request):  # Or the other would finish and leave meanwhile.
         dealt_again.wait(10)
 
-    def muster_and_then_hear_of_it(crew, *arguments):
-        members, number = muster(crew, *arguments), next(musters)
+    def muster_and_then_hear_of_it(helpers, *arguments):
+        members, number = muster(helpers, *arguments), next(musters)
         if number == 0:
             hub.front.fault, hub.front.rate = hold_back, 25e6
             late.begin("load_rank", uri)
-            eventually(lambda: crew._roster.swarm.members)
+            eventually(lambda: helpers._roster.swarm.members)
         elif number == 1:
             time.sleep(0.3)  # The lanes act on the first deal.
         else:
             dealt_again.set()
         return members
 
-    monkeypatch.setattr(Crew, "_muster", muster_and_then_hear_of_it)
+    monkeypatch.setattr(Helpers, "_muster", muster_and_then_hear_of_it)
     into = {name: ww.Shard(torch.zeros(512, 256), (0, 0), shape) for name, shape in shapes.items()}
     connect().load(uri, into)
     ours = sha256_of({name: shard.tensor for name, shard in into.items()})

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from weightwire.cli.bench.device import Device
-from weightwire.fabric.nics import ports_for
+from weightwire.fabric.rdma.nics import ports_for
 from weightwire.layout.blocks import batches
 from weightwire.layout.columns import Ints
 from weightwire.memory import syscalls

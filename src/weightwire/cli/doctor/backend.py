@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from weightwire.cli.doctor.finding import Finding
 from weightwire.errors import first_few
-from weightwire.fabric.nics import Port
-from weightwire.fabric.ucx_devices import entry_matches, ucx_net_devices
+from weightwire.fabric.rdma.nics import Port
+from weightwire.fabric.rdma.ucx_devices import entry_matches, ucx_net_devices
 
 _Transports = Mapping[str, tuple[str, ...]]
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from weightwire.cli.doctor.finding import Finding
 from weightwire.cli.doctor.system import System
-from weightwire.fabric import pci
-from weightwire.fabric.nics import ports_for
-from weightwire.fabric.pci import Reach
+from weightwire.fabric.rdma import pci
+from weightwire.fabric.rdma.nics import ports_for
+from weightwire.fabric.rdma.pci import Reach
 from weightwire.memory.peer_memory import peer_memory
 
 _WHERE = {

@@ -13,8 +13,8 @@ from weightwire.protocol.keyring import tokens_of
 from weightwire.protocol.link import BRIEFLY
 from weightwire.protocol.peer_pb2 import Open
 from weightwire.settings import Settings
-from weightwire.transfer.handshake import is_about_token, run_errand
 from weightwire.transfer.node import Node
+from weightwire.transfer.reading.handshake import is_about_token, run_errand
 from weightwire.transport.channel import LinkError
 from weightwire.transport.tls import Distrusted
 

@@ -3,7 +3,7 @@
 from weightwire.cli.doctor.finding import Finding
 from weightwire.cli.doctor.siblings import Crashed, Siblings
 from weightwire.cli.doctor.system import CAP_SYS_PTRACE, System
-from weightwire.fabric.sysfs import text_of
+from weightwire.fabric.rdma.sysfs import text_of
 
 _ADD_CAPABILITY = "give readers CAP_SYS_PTRACE (`--cap-add SYS_PTRACE` in Docker)"
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from weightwire.cli.doctor.finding import Finding
 from weightwire.cli.doctor.system import CAP_IPC_LOCK, System
 from weightwire.errors import first_few
-from weightwire.fabric import nics
-from weightwire.fabric.nics import Port
+from weightwire.fabric.rdma import nics
+from weightwire.fabric.rdma.nics import Port
 from weightwire.telemetry import format_bytes
 
 # The ports that come nearest to working are first: a pod also sees those that are not its own.

@@ -20,7 +20,7 @@ from weightwire.cli.doctor.variables import check_variables
 from weightwire.cli.doctor.versions import check_versions
 from weightwire.cli.output import say, say_json
 from weightwire.errors import InvalidInput, WeightwireError
-from weightwire.fabric.nics import rdma_ports
+from weightwire.fabric.rdma.nics import rdma_ports
 from weightwire.settings import Settings, parse_device
 
 _CHECK_COLUMNS = 15

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightwire.fabric.sysfs import text_of
+from weightwire.fabric.rdma.sysfs import text_of
 
 CAP_IPC_LOCK, CAP_SYS_PTRACE = 14, 19
 

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from weightwire.cli.doctor.finding import Finding
-from weightwire.fabric.sysfs import text_of
+from weightwire.fabric.rdma.sysfs import text_of
 from weightwire.integrations.sglang import SGLANG
 from weightwire.integrations.verl.hook import TESTED as TESTED_VERL
 from weightwire.integrations.vllm import VLLM

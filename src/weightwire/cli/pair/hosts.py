@@ -10,7 +10,7 @@ from weightwire.cli.pair.link import Link, PairError
 from weightwire.cli.worker import Worker
 from weightwire.client import Client, connect
 from weightwire.errors import InvalidInput
-from weightwire.fabric.place import has_rdma, network_id
+from weightwire.fabric.machine import has_rdma, network_id
 from weightwire.settings import Settings
 from weightwire.transport.nixl_library import installed_package
 

@@ -10,7 +10,7 @@ from weightwire.addresses import Address
 from weightwire.cli.output import note
 from weightwire.cli.pair.link import Link, PairError
 from weightwire.errors import InvalidInput
-from weightwire.protocol import auth, certificates, distrust, tls
+from weightwire.protocol import auth, certificates, tls, tls_verdicts
 from weightwire.protocol.greeting import GREETING, NEEDS_TLS, NONCE_BYTES
 from weightwire.settings import Settings
 from weightwire.transport.channel import Channel, LinkError
@@ -134,8 +134,8 @@ def _greet(channel: Channel) -> tuple[bytes, bytes]:
     """Our nonce, and theirs."""
     ours = secrets.token_bytes(NONCE_BYTES)
     channel.send_bytes(GREETING.pack(_MAGIC, VERSION, ours))
-    if (heard := channel.receive_bytes(GREETING.size)) == NEEDS_TLS or distrust.is_tls(heard):
-        raise Distrusted(distrust.PLAIN_HERE)
+    if (heard := channel.receive_bytes(GREETING.size)) == NEEDS_TLS or tls_verdicts.is_tls(heard):
+        raise Distrusted(tls_verdicts.PLAIN_HERE)
     magic, version, theirs = GREETING.unpack(heard)
     if magic != _MAGIC:
         raise LinkError("it is not `weightwire bench` or `weightwire doctor`")

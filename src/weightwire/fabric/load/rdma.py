@@ -8,9 +8,9 @@ from pathlib import Path
 
 from weightwire.fabric.load.counters import Counters, at_ceiling
 from weightwire.fabric.load.netlink import RdmaNetlink
-from weightwire.fabric.ports import Listed, gigabits_in, is_active, listed_ports
-from weightwire.fabric.sysfs import read_text
-from weightwire.fabric.ucx_devices import ucx_net_devices
+from weightwire.fabric.rdma.ports import Listed, gigabits_in, is_active, listed_ports
+from weightwire.fabric.rdma.sysfs import read_text
+from weightwire.fabric.rdma.ucx_devices import ucx_net_devices
 from weightwire.telemetry import printable
 
 log = logging.getLogger(__name__)

@@ -28,7 +28,7 @@ from weightwire.integrations.engine.supply import Recipe, Supply, Version
 from weightwire.integrations.engine.trace import replay
 from weightwire.integrations.engine.weights import Weights
 from weightwire.protocol.names import checked_name, storage_content
-from weightwire.transfer.proof import proof_of
+from weightwire.transfer.verbs.revive import proof_of
 
 log = logging.getLogger(__name__)
 

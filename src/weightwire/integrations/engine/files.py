@@ -17,7 +17,7 @@ from weightwire.errors import InvalidInput, Unavailable, WeightwireError
 from weightwire.integrations.engine.options import Options
 from weightwire.storage.cache import Cache
 from weightwire.storage.objects import SCHEMES
-from weightwire.transfer.folder import Folder
+from weightwire.transfer.contents.folder import Folder
 from weightwire.transfer.holding import Holding
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import MAX_METADATA_BYTES
 from weightwire.telemetry import printable
 from weightwire.transfer.holding import Holding
-from weightwire.transfer.proof import Proof, proof_of, prove, revive
+from weightwire.transfer.verbs.revive import Proof, proof_of, prove, revive
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import torch
 from weightwire import storage
 from weightwire.client import Client
 from weightwire.errors import Conflict, InvalidInput, LayoutMismatch, WeightwireError
-from weightwire.fabric.place import network_id
+from weightwire.fabric.machine import network_id
 from weightwire.integrations.engine.probes import Catalog
 from weightwire.memory.accelerator import is_gpu
 from weightwire.protocol.coordinator_pb2 import Name
@@ -24,13 +24,13 @@ from weightwire.settings import Settings
 from weightwire.storage.origin import Origin
 from weightwire.telemetry import Stopwatch
 from weightwire.transfer.holding import Holding
-from weightwire.transfer.job import Options
 from weightwire.transfer.node import Node
-from weightwire.transfer.proof import proof_of
-from weightwire.transfer.pull import pull
+from weightwire.transfer.reading.sources import Sources
 from weightwire.transfer.results import operation, version_info
-from weightwire.transfer.sources import Sources
-from weightwire.transfer.stream import stream
+from weightwire.transfer.verbs.pull import pull
+from weightwire.transfer.verbs.pull_job import Options
+from weightwire.transfer.verbs.revive import proof_of
+from weightwire.transfer.verbs.stream import stream
 
 log = logging.getLogger(__name__)
 

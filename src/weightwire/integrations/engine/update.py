@@ -17,7 +17,7 @@ from weightwire.integrations.engine.trace import replay
 from weightwire.integrations.engine.weights import Weights
 from weightwire.layout.layers import layer_order
 from weightwire.transfer.holding import Holding
-from weightwire.transfer.proof import proof_of
+from weightwire.transfer.verbs.revive import proof_of
 
 
 class Context:

@@ -24,7 +24,7 @@ from weightwire.protocol.names import show
 from weightwire.protocol.routes import Status
 from weightwire.settings import timeout_argument
 from weightwire.transfer.node import Node
-from weightwire.transfer.offer import Offer
+from weightwire.transfer.serving.offer import Offer
 from weightwire.transport.channel import LinkError
 from weightwire.transport.nixl_exchange import MetadataListener
 

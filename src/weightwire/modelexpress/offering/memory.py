@@ -9,7 +9,7 @@ from weightwire.memory.buffers import BufferPool
 from weightwire.memory.host import ADDRESS_SPACE
 from weightwire.memory.window import open_window
 from weightwire.modelexpress.protocol.digest import ShardDigest
-from weightwire.transfer.offer import Offer
+from weightwire.transfer.serving.offer import Offer
 
 
 def accelerator_of(memory: Memory) -> str:

@@ -20,7 +20,7 @@ from weightwire.modelexpress.protocol.identity import source_id
 from weightwire.modelexpress.protocol.tables import dtype_text
 from weightwire.protocol.routes import Status
 from weightwire.transfer.node import Node
-from weightwire.transfer.offer import Offer
+from weightwire.transfer.serving.offer import Offer
 
 MAX_LEASES = 10_000
 

@@ -25,7 +25,7 @@ from weightwire.modelexpress.protocol.peers import StockPeer
 from weightwire.modelexpress.protocol.tables import Table, write_shard_table
 from weightwire.protocol.routes import Status
 from weightwire.transfer.node import Node
-from weightwire.transfer.offer import Offer
+from weightwire.transfer.serving.offer import Offer
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)

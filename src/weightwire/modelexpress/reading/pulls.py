@@ -19,14 +19,14 @@ from weightwire.modelexpress.reading.replica import Candidate, Met, Replica, can
 from weightwire.modelexpress.reading.trainer import await_ready, is_our_own, leased
 from weightwire.protocol.names import checked_name, show
 from weightwire.telemetry import Operation, printable
-from weightwire.transfer import claims
-from weightwire.transfer.dialer import pause_after
-from weightwire.transfer.given import inspect
+from weightwire.transfer.contents import claims
+from weightwire.transfer.contents.given import inspect
 from weightwire.transfer.holding import Holding
-from weightwire.transfer.job import Options
 from weightwire.transfer.node import Node
-from weightwire.transfer.outside import Outside
-from weightwire.transfer.pull import pull
+from weightwire.transfer.origins.outside import Outside
+from weightwire.transfer.reading.dialer import pause_after
+from weightwire.transfer.verbs.pull import pull
+from weightwire.transfer.verbs.pull_job import Options
 from weightwire.transport.channel import LinkError
 
 log = logging.getLogger(__name__)

@@ -27,7 +27,7 @@ from weightwire.modelexpress.reading.records import fingerprint, outside_record
 from weightwire.modelexpress.reading.source import StockSource
 from weightwire.protocol.names import checked_name
 from weightwire.transfer.node import Node
-from weightwire.transfer.outside import Outside, Part
+from weightwire.transfer.origins.outside import Outside, Part
 from weightwire.transport.channel import LinkError
 from weightwire.transport.nixl_exchange import fetch_metadata
 from weightwire.transport.nixl_library import agent_name_in

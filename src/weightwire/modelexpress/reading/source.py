@@ -19,7 +19,7 @@ from weightwire.modelexpress.reading.cutter import Cutter
 from weightwire.protocol.coordinator_pb2 import Rank
 from weightwire.protocol.peer_pb2 import Progress
 from weightwire.transfer.node import Node
-from weightwire.transfer.source import NotYet, OutOfReach
+from weightwire.transfer.reading.source import NotYet, OutOfReach
 from weightwire.transport.channel import LinkError
 from weightwire.transport.nixl_foreign import ForeignAgent
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weightwire.errors import Conflict, InvalidInput, NotFound, Unavailable, detached, first_few
-from weightwire.fabric.place import network_id
+from weightwire.fabric.machine import network_id
 from weightwire.layout.survey import survey_of
 from weightwire.modelexpress.protocol import refit_pb2 as pb
 from weightwire.modelexpress.protocol import services
@@ -26,9 +26,9 @@ from weightwire.modelexpress.reading.source import StockSource
 from weightwire.protocol.link import Link
 from weightwire.protocol.names import checked_name
 from weightwire.telemetry import printable
-from weightwire.transfer.dialer import pause_after
 from weightwire.transfer.node import Node
-from weightwire.transfer.outside import Outside, Part
+from weightwire.transfer.origins.outside import Outside, Part
+from weightwire.transfer.reading.dialer import pause_after
 from weightwire.transport.channel import LinkError
 
 _LONGEST_POLL_SECONDS = 0.25

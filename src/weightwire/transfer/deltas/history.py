@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from weightwire.fabric.payoff import LinkRate
+from weightwire.fabric.delta_cost import LinkRate
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.digests import Digests
 from weightwire.protocol.coordinator_pb2 import Name

@@ -16,7 +16,7 @@ from functools import partial
 
 import numpy as np
 
-from weightwire.fabric.payoff import Luck
+from weightwire.fabric.delta_cost import PatchMisses
 from weightwire.layout.columns import Bools, Ints, ints
 from weightwire.layout.plan import Piece, Plan
 from weightwire.layout.recutting import words_of
@@ -25,7 +25,7 @@ from weightwire.memory.digests import Digests
 from weightwire.memory.patches import apply_patches
 from weightwire.memory.window import Window
 from weightwire.transfer.deltas.relayed import RelayedPatches
-from weightwire.transfer.source import Base, PatchSource, Source
+from weightwire.transfer.reading.source import Base, PatchSource, Source
 
 _WORTHWHILE = 1 / 8  # Of the bytes that were tried.
 _Open = Callable[[Ints], AbstractContextManager[Window]]
@@ -49,7 +49,7 @@ class Patcher:
     def __init__(self, kept: RelayedPatches | None) -> None:
         self.kept = kept
         self.was_far = False
-        self._luck: defaultdict[str, Luck] = defaultdict(Luck)
+        self._misses: defaultdict[str, PatchMisses] = defaultdict(PatchMisses)
         self._proven: tuple[Plan, str, Bools] | None = None
 
     def note_proof(self, plan: Plan, content: str, intact: Bools) -> None:
@@ -87,15 +87,15 @@ class Patcher:
                     _try(patching, source.digest_kind, plan, piece, base, window_on, writing, done)
             gained = plan.nbytes[ints(list(done.patches)[before:])].sum()
             if is_hit := bool(gained >= _WORTHWHILE * plan.nbytes[some].sum()):
-                luck.hit()
+                misses.hit()
             else:
-                luck.miss(int(plan.nbytes[parcels].sum()), began, time.monotonic())
+                misses.miss(int(plan.nbytes[parcels].sum()), began, time.monotonic())
             return is_hit
 
-        luck = self._luck[source.id]
-        if not luck.is_out or patching.knows_misses:
+        misses = self._misses[source.id]
+        if not misses.is_out or patching.knows_misses:
             attempt(parcels)
-        elif luck.may_probe(time.monotonic()):
+        elif misses.may_probe(time.monotonic()):
             largest = len(parcels) - 1 - int(plan.nbytes[parcels][::-1].argmax())
             if attempt(parcels[largest : largest + 1]) and len(parcels) > 1:
                 attempt(np.delete(parcels, largest))

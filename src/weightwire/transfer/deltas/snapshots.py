@@ -11,8 +11,8 @@ from weightwire.layout.manifest import Manifest
 from weightwire.layout.recutting import words_of
 from weightwire.memory.base import Memory
 from weightwire.memory.patches import Compare, compare_on_host, diff_runs
+from weightwire.transfer.contents.staging import Loan, Snapshot
 from weightwire.transfer.deltas.patches import Patches
-from weightwire.transfer.staging import Loan, Snapshot
 
 
 class SnapshotPatches(Patches):

@@ -13,10 +13,10 @@ from weightwire.settings import Settings
 from weightwire.storage.hub import HubPlace
 from weightwire.storage.names import Choice, require_safe
 from weightwire.storage.origin import FilesOrigin
-from weightwire.transfer.fetch import fetch, pin_files
-from weightwire.transfer.job import Options
 from weightwire.transfer.node import Node
 from weightwire.transfer.results import operation
+from weightwire.transfer.verbs.fetch import fetch, pin_files
+from weightwire.transfer.verbs.pull_job import Options
 
 
 class Origins:
