@@ -57,7 +57,7 @@ def matches_any(name: str, patterns: Iterable[str]) -> bool:
 
 
 def storage_content(version: str) -> str:
-    """A pinned checkpoint's content id: its commit or fingerprint already stands for its bytes."""
+    """A pinned checkpoint's content id. It stands for its bytes only together with the model."""
     return f"storage:{version}"
 
 

@@ -15,6 +15,7 @@ from weightwire import aliases
 from weightwire.client import Client, connect
 from weightwire.errors import InvalidInput, Unavailable, WeightwireError
 from weightwire.integrations.engine.options import Options
+from weightwire.protocol.names import checked_name
 from weightwire.storage.cache import Cache
 from weightwire.storage.objects import SCHEMES
 from weightwire.transfer.contents.folder import Folder
@@ -111,7 +112,7 @@ def fetch_adapter(client: Client, model: str, version: str, timeout: float | Non
     with ExitStack() as on_failure:
         lease = (cache := Cache(client._settings)).enter(model, version)
         on_failure.callback(lease.close)
-        folder = Folder.at(lease.path)
+        folder = Folder.at(lease.path, checked_name(model, version))
         folder.make_room = partial(cache.reserve, lease, before_evicting=lambda: None)
         folder.on_release = lease.close
         holding = client.pull(model, version, folder, timeout=timeout)

@@ -185,9 +185,11 @@ class Update:
         """Frozen tensors that the model has from that very version stay, and are still served."""
         context, blueprint = self._context, self._weights.blueprint
         parts = context.intact.parts if context.intact else []
-        if not any(had.content == version.content and names <= its for had, its in parts):
+        # The model counts too: all the folders of a Hub commit have one content id.
+        wanted = version.name.model, version.content
+        if not any((had.name.model, had.content) == wanted and names <= its for had, its in parts):
             return False
-        proofs = (stock.proof for stock in context.offers.stocks)
-        proof = next((p for p in proofs if p and p.record.content == version.content), None)
+        proofs = filter(None, (stock.proof for stock in context.offers.stocks))
+        proof = next((p for p in proofs if (p.record.name.model, p.record.content) == wanted), None)
         self._kept.append(Stock(proof, lambda: plan.views(blueprint.live_blocks(), names)))
         return True

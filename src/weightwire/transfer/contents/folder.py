@@ -9,6 +9,8 @@ from weightwire.errors import InvalidInput
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import Digests
+from weightwire.protocol.coordinator_pb2 import Name
+from weightwire.protocol.names import storage_content
 from weightwire.storage.effort import Effort
 from weightwire.storage.folder import FolderPlace
 from weightwire.storage.inbox import Inbox, Spot
@@ -30,10 +32,15 @@ class Folder:
     on_release: Callable[[], None] = lambda: None
 
     @classmethod
-    def at(cls, path: object) -> "Folder":
+    def at(cls, path: object, version: Name) -> "Folder":
         """For a version that says nothing of its files but their bytes."""
+
+        def locate(name: str, size: int, content: str) -> Spot:
+            is_shared = content == storage_content(version.version)  # By a commit's other folders.
+            return Spot(name, f"{version.model} {content}" if is_shared else content)
+
         root = storage.local_path(path, "a folder").absolute()
-        return cls(root, Inbox(root, lambda name, size, content: Spot(name, content)), sweeps=True)
+        return cls(root, Inbox(root, locate), sweeps=True)
 
 
 def paths_in(folder: Path, manifest: Manifest) -> dict[str, Path]:

@@ -18,7 +18,7 @@ from weightwire.memory.arena import allocate_for, as_tensors
 from weightwire.memory.base import Memory
 from weightwire.memory.digests import XXH3
 from weightwire.memory.window import digest_blocks
-from weightwire.protocol.coordinator_pb2 import Name
+from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import show
 from weightwire.storage.origin import Origin
 from weightwire.telemetry import Operation
@@ -49,7 +49,7 @@ def pull(
     options: Options,
     clock: Operation,
 ) -> Holding:
-    into = Folder.at(into) if isinstance(into, os.PathLike) else into
+    into = Folder.at(into, name) if isinstance(into, os.PathLike) else into
     folder = into if isinstance(into, Folder) else None
     if options.staged and into is None:
         raise InvalidInput("`staged=True` needs the `into` that apply() will fill: pass one")
@@ -98,6 +98,18 @@ def _refuse_unapplied(name: Name) -> NoReturn:
     raise InvalidInput(f"The tensors do not have {show(name)}: call apply() first")
 
 
+def _offer_of(record: Record, memory: Memory, offers: list[Offer]) -> Offer | None:
+    """One that has these very bytes in these very places.
+
+    The model counts too: all the folders of a Hub commit have one content id.
+    """
+    wanted = record.name.model, record.content, memory.placement.key
+    for offer in offers:
+        if (offer.record.name.model, offer.record.content, offer.memory.placement.key) == wanted:
+            return offer
+    return None
+
+
 class _TensorPull(PullJob):
     def __init__(
         self, node: Node, sources: Sources, options: Options, staged: Staged | None
@@ -132,14 +144,11 @@ class _TensorPull(PullJob):
             sources.roster.note_size(catalog.nbytes)
         else:
             memory = given.memory
-            for offer in in_the_way:
-                if (
-                    offer.record.content == sources.record.content
-                    and offer.memory.placement.key == memory.placement.key
-                ):
-                    self._already_held = offer
-            known = self._already_held.catalog if self._already_held else None
+            held = _offer_of(sources.record, memory, in_the_way)
+            known = held.catalog if held else None
             catalog = sources.catalog(memory.manifest) if known is None else known
+            # Again, for the wait for a catalog may have pinned a newer record.
+            self._already_held = _offer_of(sources.record, memory, in_the_way)
         fill = Fill(memory, self._node.pool)
         if given is not None:
             kept = RelayedPatches(memory.manifest) if serve and sources.record.base else None
