@@ -4,7 +4,6 @@ A piece has one writer. The lane that claimed it gives it back only after its re
 `run` neither returns nor raises while any lane holds one.
 """
 
-import contextlib
 import threading
 import time
 from dataclasses import dataclass
@@ -71,10 +70,7 @@ class _Lanes:
                 if self._crashes:
                     raise self._crashes[0]
         finally:
-            while True:
-                with contextlib.suppress(KeyboardInterrupt):
-                    self._stop()
-                    break
+            self._stop_regardless()
             crash, self._crashes = self._crashes[:1], []  # Tracebacks keep tensors alive.
         if crash:
             raise crash.pop()
@@ -120,6 +116,19 @@ class _Lanes:
         for link in over:
             self._sources.drop(link.source, link.error)
 
+    def _stop_regardless(self) -> None:
+        """Whatever a signal's handler raises meanwhile waits until no lane writes any more."""
+        interruptions: list[BaseException] = []
+        while True:
+            try:
+                self._stop()
+                break
+            except BaseException as error:  # noqa: BLE001  It is raised below.
+                interruptions[:] = [error]
+        self._reap()
+        if interruptions:
+            raise interruptions.pop()
+
     def _stop(self, *, gently: bool = False) -> None:
         with self._changed:
             for link in self._links.values():
@@ -128,7 +137,6 @@ class _Lanes:
                 link.lanes_wanted = 0
             self._changed.notify_all()
             self._changed.wait_for(lambda: not any(link.reading for link in self._links.values()))
-        self._reap()
 
     def _end(self, link: _Link, error: LinkError | None = None) -> None:
         if not link.ended:

@@ -3,7 +3,8 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -14,10 +15,12 @@ from weightwire.memory.digests import Digests
 from weightwire.protocol.coordinator_pb2 import Claim, Holder, Rank, Record
 from weightwire.protocol.peer_pb2 import Mark, Open, Progress
 from weightwire.transfer.serving.relay import Relay
-from weightwire.transport.channel import Channel
+from weightwire.transport.channel import Channel, LinkError
 
 if TYPE_CHECKING:
     from weightwire.transfer.deltas.patches import Patches
+
+_LONGEST_TOUCH_SECONDS = 5.0  # One piece takes milliseconds, unless a device has hung.
 
 
 class Annex(Protocol):
@@ -63,6 +66,8 @@ class Offer:
     on_release: Callable[[], None] = lambda: None
     _annexes: list[Annex] = field(default_factory=list)
     _pulls: dict[Channel, Open] = field(default_factory=dict)
+    _touches: int = 0
+    _is_cut_off: bool = False
     _changed: threading.Condition = field(default_factory=threading.Condition)
 
     @property
@@ -102,6 +107,20 @@ class Offer:
                     self.relay.followed = True
             return admitted
 
+    @contextmanager
+    def touching(self) -> Iterator[None]:
+        """Around a read of its memory by this process, which would crash if that were freed."""
+        with self._changed:
+            if self._is_cut_off:
+                raise LinkError("it was cut off")
+            self._touches += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._touches -= 1
+                self._changed.notify_all()
+
     def annex(self, annex: Annex) -> bool:
         with self._changed:
             if self.admitting:
@@ -132,11 +151,12 @@ class Offer:
     def cut_off(self) -> set[str]:
         """End the pulls that remain, and return the transports that they were using."""
         with self._changed:
-            self.admitting = False
+            self.admitting, self._is_cut_off = False, True
             remaining, self._pulls = self._pulls, {}
             for channel in remaining:
                 channel.abort()
             self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._touches, _LONGEST_TOUCH_SECONDS)
             annexes, self._annexes = self._annexes, []
         for annex in annexes:
             annex.cut_off()

@@ -213,9 +213,12 @@ class Session:
             raise ValueError("it names an unknown kind of digest")
         if isinstance(selection, Slices) or kind != self.offer.memory.placement.digest_kind:
             self._require_allocated(selection)
-            with open_window(
-                self.offer.memory, selection, self.context.pool, to_digest=True
-            ) as window:
+            with (
+                open_window(
+                    self.offer.memory, selection, self.context.pool, to_digest=True
+                ) as window,
+                self.offer.touching(),
+            ):
                 window.gather()
                 digests = window.digests(kind)
             self._require_unchanged(selection)
@@ -232,9 +235,12 @@ class Session:
 
     def _gather(self, selection: Selection, window: Window) -> Digests:
         if not isinstance(selection, Slices):
-            window.gather()
+            if window.buffer is not None:
+                with self.offer.touching():
+                    window.gather()
             return self.offer.digests[selection]
-        digests, blocks, now = cut(window, selection, self.offer.memory.placement.digest_kind)
+        with self.offer.touching():
+            digests, blocks, now = cut(window, selection, self.offer.memory.placement.digest_kind)
         self._require_same(blocks, now)
         return digests
 
@@ -253,7 +259,9 @@ class Session:
 
     def _require_unchanged(self, selection: Selection) -> None:
         blocks = np.r_[self._blocks_under(selection)]
-        self._require_same(blocks, digest_again(self.offer.memory, blocks))
+        with self.offer.touching():
+            now = digest_again(self.offer.memory, blocks)
+        self._require_same(blocks, now)
 
     def _require_same(self, blocks: Ints, now: Digests) -> None:
         manifest = self.offer.memory.manifest
