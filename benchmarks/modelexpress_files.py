@@ -27,7 +27,7 @@ from weightwire.modelexpress.protocol import model_pb2 as pb
 from weightwire.modelexpress.protocol.services import LARGE_MESSAGE_BYTES, MODEL
 from weightwire.protocol.routes import stubs
 from weightwire.settings import parse_size
-from weightwire.storage.hub_cache import HubCache
+from weightwire.storage.hub.cache import HubCache
 
 NAME, COMMIT, FILE = "bench/model", "0" * 40, "model.safetensors"
 CHUNK_BYTES = 1 << 20

@@ -13,8 +13,8 @@ from pathlib import Path
 import weightwire as ww
 from tests.support import listed
 from tests.support.browser import chromium
-from weightwire.coordinator import readers as seats
 from weightwire.coordinator.access.callers import ALMIGHTY
+from weightwire.coordinator.directory import readers as seats
 from weightwire.coordinator.web.state import State
 from weightwire.settings import LEVELS
 

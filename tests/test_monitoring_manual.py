@@ -11,7 +11,7 @@ import weightwire as ww
 from tests.support.load import metrics_server
 from tests.support.metrics import Page, scrape
 from tests.support.waiting import eventually
-from weightwire.coordinator import meter
+from weightwire.coordinator.metrics import meter
 from weightwire.telemetry.vocabulary import Fallback, Outcome, Verb
 from weightwire.transfer.metrics_port import render
 

@@ -13,7 +13,7 @@ from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import check_text, checked_name, encode_metadata
 from weightwire.settings import Settings, timeout_argument
 from weightwire.storage.names import Choice
-from weightwire.storage.origin import Origin
+from weightwire.storage.reading.origin import Origin
 from weightwire.telemetry.logs import obey_log_format
 from weightwire.transfer import metrics_port
 from weightwire.transfer.holding import Holding

@@ -10,7 +10,8 @@ import weightwire as ww
 from tests.support.certificates import Authority
 from tests.support.dialling import FOREVER, loiter, still_open
 from tests.support.waiting import eventually
-from weightwire.coordinator import crowd, limits, server
+from weightwire.coordinator import server
+from weightwire.coordinator.rpc import connections, limits
 from weightwire.protocol.directory_client import SERVICE
 
 HALF_A_HELLO = b"\x16\x03\x01\x02\x00\x01"
@@ -19,7 +20,7 @@ A_WHOLE_HANDSHAKE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
 
 @pytest.fixture
 def stack(monkeypatch):
-    monkeypatch.setattr(crowd, "_LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(connections, "_LOOK_SECONDS", 0.02)
     with ExitStack() as stack:
         yield stack
 
@@ -34,13 +35,13 @@ def test_strangers_cannot_fill_the_port(stack, tmp_path, monkeypatch, is_encrypt
     coordinator = stack.enter_context(ww.serve(**settings))
     address = coordinator.address
     assert stack.enter_context(ww.connect(address, **settings)).versions("m") == []
-    (known,) = crowd._connections_to(coordinator._crowd._bound)
+    (known,) = connections._connections_to(coordinator._trimmer._bound)
 
     slow = loiter(stack, address, 1, words, "127.0.0.2")
     strangers = loiter(stack, address, 60, words)
     eventually(lambda: still_open(strangers) < 10)
     assert stack.enter_context(ww.connect(address, timeout=20, **settings)).versions("m") == []
-    assert known in crowd._connections_to(coordinator._crowd._bound)
+    assert known in connections._connections_to(coordinator._trimmer._bound)
     assert still_open(slow), "one host's crowd evicted another host"
 
 

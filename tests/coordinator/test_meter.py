@@ -12,7 +12,7 @@ from tests.support.metrics import HOSTILE, scrape
 from tests.support.rules import ADMIN, write_rules
 from tests.support.waiting import eventually
 from tests.support.web import get
-from weightwire.coordinator import census, meter
+from weightwire.coordinator.metrics import census, meter
 
 HTTP = "127.0.0.1:0"
 WEIGHTS = {"w": torch.ones(10)}

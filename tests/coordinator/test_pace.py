@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from weightwire.coordinator import pace
+from weightwire.coordinator.directory import pace
 
 
 @pytest.mark.parametrize(("clients", "seconds"), [(10, 6), (2000, 10), (5000, 12)])

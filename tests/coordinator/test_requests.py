@@ -11,7 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import weightwire as ww
 from tests.support.listed import listing, record
 from tests.support.waiting import eventually
-from weightwire.coordinator import calls, limits, server, threads
+from weightwire.coordinator import server
+from weightwire.coordinator.rpc import calls, limits, threads
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.directory_client import SERVICE
 from weightwire.protocol.link import CHANNEL_OPTIONS
@@ -123,7 +124,9 @@ def test_a_client_whose_wait_is_refused_gets_its_answer_all_the_same(stack, monk
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(client.wait, "m")
         eventually(
-            lambda: b"UNAVAILABLE" in coordinator._meter.render(coordinator._door.identify(()))
+            lambda: (
+                b"UNAVAILABLE" in coordinator._meter.render(coordinator._authenticator.identify(()))
+            )
         )
         client._node.directory.call(*announcing(listing("h")), 20)
         assert waiting.result() == "1"

@@ -168,7 +168,7 @@ def test_it_downloads_nothing_that_its_operator_has_not_allowed(port):
 
 
 def test_a_stream_counts_as_a_wait(port, monkeypatch):
-    monkeypatch.setattr("weightwire.coordinator.calls.MAX_WAITS", 0)
+    monkeypatch.setattr("weightwire.coordinator.rpc.calls.MAX_WAITS", 0)
     streams = [name for name, call in port.calls.items() if call.server_streaming]
     assert streams
     for name in streams:

@@ -2,7 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.waiting import eventually
-from weightwire.coordinator.watching import SharedLooks
+from weightwire.coordinator.directory.watching import SharedLooks
 
 
 def test_those_who_ask_during_a_look_share_the_next_and_not_that_one():

@@ -23,7 +23,7 @@ from weightwire.modelexpress.protocol import services
 from weightwire.modelexpress.server.models import service
 from weightwire.protocol.routes import stubs
 from weightwire.settings import Settings
-from weightwire.storage.cache import Cache
+from weightwire.storage.fetching.cache import Cache
 
 MIB = 1 << 20
 NAME, WEIGHTS = "org/model", "model.safetensors"

@@ -7,7 +7,7 @@ import pytest
 import weightwire as ww
 from tests.support.files import write_files
 from weightwire.settings import Settings
-from weightwire.storage.cache import Cache
+from weightwire.storage.fetching.cache import Cache
 
 RECORD = {"format": 1, "model": "s3://bucket/model", "version": "v", "files": {"a/é": 5}}
 JOURNAL = bytes.fromhex(

@@ -15,13 +15,13 @@ from weightwire.errors import Unavailable
 from weightwire.layout.columns import ints
 from weightwire.layout.slices import Slices
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
-from weightwire.storage.cells import Cells
-from weightwire.storage.direct import DirectReads
-from weightwire.storage.effort import Effort
-from weightwire.storage.folder import FolderPlace
-from weightwire.storage.origin import Origin
+from weightwire.storage.disk.direct import DirectReads
+from weightwire.storage.disk.folder import FolderPlace
+from weightwire.storage.reading.cells import Cells
+from weightwire.storage.reading.origin import Origin
+from weightwire.storage.retrier import Retrier
 
-EFFORT = Effort(5, 5)
+RETRIER = Retrier(5, 5)
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -37,7 +37,7 @@ def test_random_slices_equal_plain_indexing(tmp_path, seed, remote):
         save_file({n: whole[n] for n in names}, tmp_path / f"{name}.safetensors")
     place = FolderPlace(tmp_path)
     place.remote = remote
-    stored, cells = Origin(place, EFFORT).open(), Cells(BufferPool(1 << 20, 0), 5)
+    stored, cells = Origin(place, RETRIER).open(), Cells(BufferPool(1 << 20, 0), 5)
 
     columns, expected = [], []
     for row in sorted(rng.choices(range(len(whole)), k=40)):
@@ -56,7 +56,7 @@ def test_random_slices_equal_plain_indexing(tmp_path, seed, remote):
     into = np.zeros(lengths.sum(), dtype=np.uint8)
     runs = np.column_stack((into.ctypes.data + np.cumsum(lengths) - lengths, lengths))
     parts = [slice(start, min(start + 7, 40)) for start in range(0, 40, 7)]
-    stored.read(slices, runs, parts, EFFORT, cells, keep_all=seed % 2 == 1)
+    stored.read(slices, runs, parts, RETRIER, cells, keep_all=seed % 2 == 1)
     assert into.tobytes() == b"".join(expected)
 
 
@@ -90,7 +90,7 @@ def test_a_cell_is_loaded_once_for_all_and_again_after_a_failure():
     def use(_):
         together.wait(20)
         try:
-            with cells.holding("key", 0, 100, load, EFFORT) as address:
+            with cells.holding("key", 0, 100, load, RETRIER) as address:
                 return address
         except Unavailable:
             return None
@@ -113,9 +113,9 @@ def test_cells_and_portions_share_a_pools_bytes():
         return len(taken)
 
     taken = set()
-    with cells.in_use(), cells.holding("pinned", 0, 1 << 20, loads.append, EFFORT):
+    with cells.in_use(), cells.holding("pinned", 0, 1 << 20, loads.append, RETRIER):
         for key in ("a", "b", "b", "a", "pinned"):
-            with cells.holding(key, 0, 1 << 20, loads.append, EFFORT):
+            with cells.holding(key, 0, 1 << 20, loads.append, RETRIER):
                 pass
         assert (len(loads), portions()) == (4, 8)
     assert portions() == 16
@@ -132,7 +132,7 @@ def test_a_head_waits_for_one_that_follows_it_and_for_no_other():
             with cells.turn(head, *span, overlaps=False) as is_due:
                 if not is_due:
                     return count
-                with cells.holding("files", *span, lambda _, n=number: loads.append(n), EFFORT):
+                with cells.holding("files", *span, lambda _, n=number: loads.append(n), RETRIER):
                     pass
         return len(numbers)
 

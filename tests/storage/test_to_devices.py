@@ -22,8 +22,8 @@ from weightwire.layout.columns import ints
 from weightwire.memory import accelerator
 from weightwire.memory.regions import HOST
 from weightwire.memory.window import Window
-from weightwire.storage import cufile
-from weightwire.storage.stored import Stored
+from weightwire.storage.disk import cufile
+from weightwire.storage.reading.stored import Stored
 from weightwire.transfer.origins import gpu_direct, storage_source
 from weightwire.transport import nixl_files
 from weightwire.transport.channel import LinkError

@@ -12,7 +12,7 @@ import pytest
 
 import weightwire as ww
 from weightwire.layout.columns import ints
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 from weightwire.storage.vaults import open_vault
 from weightwire.storage.vaults.uploads import part_bytes
 
@@ -20,7 +20,7 @@ LARGE = random.Random(0).randbytes(part_bytes(0) + 100_001)  # Two parts.
 
 
 def patient():
-    return Effort(20, 10)
+    return Retrier(20, 10)
 
 
 def put(vault, name, data):
@@ -165,10 +165,10 @@ def test_ten_thousand_parts_suffice():
 def test_a_killed_writer_leaves_only_a_draft(vault):
     code = f"""
 import os
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 from weightwire.storage.vaults import open_vault
 chunks = (chunk or os._exit(7) for chunk in (b"half", None))
-open_vault({vault.uri!r}).put("a/b", chunks, 8, Effort(1, 1))
+open_vault({vault.uri!r}).put("a/b", chunks, 8, Retrier(1, 1))
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 7
     (draft,) = names(vault)

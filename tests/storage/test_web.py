@@ -10,21 +10,23 @@ import pytest
 import weightwire as ww
 from tests.support.front import Front, reply
 from weightwire.storage.base import File
-from weightwire.storage.effort import Effort
-from weightwire.storage.proxies import proxy_for
-from weightwire.storage.web import Web
+from weightwire.storage.http.client import HttpClient
+from weightwire.storage.http.proxies import proxy_for
+from weightwire.storage.retrier import Retrier
 
 
-def ask(stack, url, effort):
-    return effort.keep_trying("It", lambda silence: Web().ask(stack, url, {}, effort, silence))
+def ask(stack, url, retrier):
+    return retrier.keep_trying(
+        "It", lambda silence: HttpClient().ask(stack, url, {}, retrier, silence)
+    )
 
 
 def test_a_connection_that_hangs_can_be_given_up():
     with socket.create_server(("127.0.0.1", 0)) as silent, ExitStack() as stack:
-        effort = Effort(1000, 1000)  # The handshake would outlast the test.
-        threading.Timer(0.2, effort.cancel).start()
+        retrier = Retrier(1000, 1000)  # The handshake would outlast the test.
+        threading.Timer(0.2, retrier.cancel).start()
         with pytest.raises(ww.Unavailable, match="given up"):
-            ask(stack, f"https://127.0.0.1:{silent.getsockname()[1]}/", effort)
+            ask(stack, f"https://127.0.0.1:{silent.getsockname()[1]}/", retrier)
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
@@ -39,7 +41,7 @@ def test_a_proxy_that_wants_a_password_says_so(monkeypatch, scheme):
         threading.Thread(target=refuse).start()
         monkeypatch.setenv("ALL_PROXY", f"http://me:p%40ss@127.0.0.1:{proxy.getsockname()[1]}")
         with pytest.raises(ww.Unauthorized, match="proxy refuses"):
-            ask(stack, f"{scheme}://127.0.0.1:9/file", Effort(5, 5))
+            ask(stack, f"{scheme}://127.0.0.1:9/file", Retrier(5, 5))
     assert b"Basic bWU6cEBzcw==" in seen[0]
 
 
@@ -64,4 +66,4 @@ def test_other_bytes_than_were_asked_for_are_refused(answer, message):
         stack.callback((front := Front("")).stop)
         front.fault = lambda _: (answer[0], dict(answer[1][1:]), answer[2].getvalue())
         with pytest.raises(ww.Unavailable, match=message):
-            ask(stack, front.url, Effort(5, 5)).range_of("It", File("f", 10, ""), 2, 6)
+            ask(stack, front.url, Retrier(5, 5)).range_of("It", File("f", 10, ""), 2, 6)

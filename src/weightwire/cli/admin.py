@@ -17,7 +17,7 @@ from weightwire.protocol.names import checked_name, show
 from weightwire.protocol.peer_pb2 import Open, Reply
 from weightwire.settings import Settings, timeout_argument
 from weightwire.storage.archive.versions import Archive
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 from weightwire.transfer.reading.handshake import Refused, is_about_token, run_errand
 from weightwire.transport.channel import LinkError
 from weightwire.transport.tcp import NobodyListens
@@ -49,11 +49,11 @@ def show_status(server: str | None, as_json: bool) -> None:
 
 def retire_version(server: str | None, archive: str | None, model: str, version: str) -> None:
     settings = Settings.gather({"server": server, "archive": archive})
-    name, effort = checked_name(model, version), Effort(_PATIENCE_SECONDS, settings.stall_timeout)
+    name, retrier = checked_name(model, version), Retrier(_PATIENCE_SECONDS, settings.stall_timeout)
     if settings.archive:
         with closing(DirectoryClient(settings)) as directory:
             directory.require_publish(model)
-    was_archived = settings.archive and Archive(settings.archive).retire(model, version, effort)
+    was_archived = settings.archive and Archive(settings.archive).retire(model, version, retrier)
     try:
         listed = listed_versions(settings, model)
     except Unavailable as error:

@@ -16,7 +16,7 @@ from weightwire.settings import Settings, parse_seconds, parse_size
 from weightwire.storage.archive import keys, upkeep
 from weightwire.storage.archive.records import Commit
 from weightwire.storage.archive.versions import Archive
-from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
+from weightwire.storage.retrier import UNANSWERED_SECONDS, Retrier
 from weightwire.storage.vaults import open_vault
 from weightwire.telemetry import format_bytes
 from weightwire.transfer.node import Node
@@ -43,10 +43,12 @@ class Opened:
         if not self.settings.archive:
             raise InvalidInput("Name the archive with --archive, or in WEIGHTWIRE_ARCHIVE")
         self.archive = Archive(self.settings.archive)
-        self.effort = Effort(self.settings.timeout, self.settings.stall_timeout, UNANSWERED_SECONDS)
+        self.retrier = Retrier(
+            self.settings.timeout, self.settings.stall_timeout, UNANSWERED_SECONDS
+        )
 
     def model_keys(self, model: str | None) -> list[str]:
-        present = self.archive.model_keys(self.effort)
+        present = self.archive.model_keys(self.retrier)
         if model is None:
             return present
         if (key := keys.of_model(check_text("model", model))) not in present:
@@ -55,7 +57,7 @@ class Opened:
 
     def survey(self, model: str | None) -> tuple[list[Commit], list[str]]:
         """The versions by model, oldest first, and what is wrong with any that cannot be read."""
-        found = [self.archive.listed(key, self.effort) for key in self.model_keys(model)]
+        found = [self.archive.listed(key, self.retrier) for key in self.model_keys(model)]
         commits = sorted((c for some, _ in found for c in some), key=lambda commit: commit.model)
         return commits, [str(error) for _, errors in found for error in errors]
 
@@ -93,14 +95,14 @@ def verify_versions(uri: str | None, model: str | None, version: str | None, as_
     commits, faults = opened.survey(model)
     if version is not None:
         name = checked_name(model, version)
-        opened.archive.find(name, opened.effort)  # Raises if it is the one that is damaged.
+        opened.archive.find(name, opened.retrier)  # Raises if it is the one that is damaged.
         commits, faults = [commit for commit in commits if commit.version == version], []
     if not (commits or faults):
         raise opened.lacks("versions" if version is None else f"version {version!r}")
     results = []
     for commit in commits:
         try:
-            upkeep.verify(opened.archive, commit, opened.effort)
+            upkeep.verify(opened.archive, commit, opened.retrier)
             fault = None
         except WeightwireError as error:
             faults.append(fault := str(error))
@@ -122,7 +124,7 @@ def prune_versions(
     except ValueError as error:
         raise InvalidInput(f"--grace {grace!r} is invalid: {error}") from None
     results = [
-        upkeep.prune(opened.archive, key, keep, seconds, opened.effort, dry_run=dry_run)
+        upkeep.prune(opened.archive, key, keep, seconds, opened.retrier, dry_run=dry_run)
         for key in opened.model_keys(model)
     ]
     removed = [commit for each in results for commit in each.removed]
@@ -153,7 +155,7 @@ def export_version(
         file_bytes = export.FILE_BYTES if file_size is None else parse_size(file_size)
     except ValueError as error:
         raise InvalidInput(f"--file-size {file_size!r} is invalid: {error}") from None
-    if (commit := opened.archive.find(name, opened.effort)) is None:
+    if (commit := opened.archive.find(name, opened.retrier)) is None:
         raise opened.lacks(show(name))
     export.require_room(folder)
     if files_from is not None:
@@ -175,7 +177,7 @@ def _copy_other_files(opened: Opened, uri: str, folder: Path) -> None:
         fetched = client.fetch(uri, scratch, exclude=_WEIGHTS, serve=False).tensors
         for name, path in fetched.items():
             if not os.path.lexists(folder / name):
-                target.put(name, [data := path.read_bytes()], len(data), opened.effort)
+                target.put(name, [data := path.read_bytes()], len(data), opened.retrier)
 
 
 def _describe(commit: Commit) -> dict[str, Any]:

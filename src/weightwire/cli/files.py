@@ -9,7 +9,7 @@ from weightwire.cli.output import note, say, say_json, say_table, showing_progre
 from weightwire.client import connect
 from weightwire.errors import Conflict, InvalidInput, NotFound, first_few
 from weightwire.settings import Settings
-from weightwire.storage.cache import Cache, Entry
+from weightwire.storage.fetching.cache import Cache, Entry
 from weightwire.telemetry import format_bytes
 
 _Patterns = list[str] | None

@@ -13,14 +13,14 @@ from weightwire.addresses import Address
 from weightwire.aliases.server import check_promises, http_address, listen_address, store_url
 from weightwire.cli.admin import listed_versions
 from weightwire.cli.output import note, say, say_json, showing_progress
+from weightwire.coordinator.rpc.threads import wake_without_preempting
 from weightwire.coordinator.server import DRAIN_SECONDS, Coordinator
-from weightwire.coordinator.threads import wake_without_preempting
 from weightwire.errors import InvalidInput
 from weightwire.modelexpress.server import StockServer
 from weightwire.settings import Settings, parse_seconds
-from weightwire.storage.cache import Cache
+from weightwire.storage.fetching.cache import Cache
 from weightwire.storage.names import Choice
-from weightwire.storage.origin import FilesOrigin
+from weightwire.storage.reading.origin import FilesOrigin
 from weightwire.telemetry.logs import is_json
 from weightwire.transfer import metrics_port
 from weightwire.transfer.node import Node

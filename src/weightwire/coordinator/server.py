@@ -15,20 +15,20 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from weightwire import addresses
 from weightwire.addresses import Address
+from weightwire.coordinator.access.authenticator import Authenticator
 from weightwire.coordinator.access.callers import Caller
-from weightwire.coordinator.access.door import Door
 from weightwire.coordinator.access.grants import Signer
-from weightwire.coordinator.calls import STOPPING, Calls, streams_of, waiting, waits_of
-from weightwire.coordinator.crowd import Crowd
+from weightwire.coordinator.access.permits import Permits
 from weightwire.coordinator.directory import Directory
-from weightwire.coordinator.limits import MAX_CALLS, options_for, room_for_connections
-from weightwire.coordinator.meter import Meter
+from weightwire.coordinator.metrics.meter import Meter
 from weightwire.coordinator.mounts import Extension, Mount
-from weightwire.coordinator.permits import Permits
-from weightwire.coordinator.reception import Reception
+from weightwire.coordinator.rpc.calls import STOPPING, Calls, streams_of, waiting, waits_of
+from weightwire.coordinator.rpc.connections import ConnectionTrimmer
+from weightwire.coordinator.rpc.limits import MAX_CALLS, options_for, room_for_connections
+from weightwire.coordinator.rpc.requests import RequestDeadline
+from weightwire.coordinator.rpc.threads import DaemonPool
 from weightwire.coordinator.stores import open_store
 from weightwire.coordinator.stores.base import Store, StoreError
-from weightwire.coordinator.threads import DaemonPool
 from weightwire.coordinator.web.probes import Probes
 from weightwire.coordinator.web.site import open_site
 from weightwire.coordinator.web.state import State
@@ -87,7 +87,7 @@ class Coordinator:
         # Bound once by us: gRPC would log a page of text, and not say why it failed.
         with _listen("The coordinator", listen, settings) as trial:
             bound = Address(trial.getsockname()[0], addresses.parse_address(str(listen)).port)
-        self._door = door = opened.enter_context(closing(Door(settings)))
+        self._authenticator = authenticator = opened.enter_context(closing(Authenticator(settings)))
         self._store = store = opened.enter_context(closing(open_store(settings.store)))
         extension = None if extend is None else extend(store)
         self._directory = directory = Directory(store, settings.lease)
@@ -95,23 +95,27 @@ class Coordinator:
         if sock is not None:
             probes = Probes(store, lambda: self._is_serving)
             state = State(directory, settings.topology_levels)
-            self._site = open_site(sock, settings, door, probes, self._meter, state)
+            self._site = open_site(sock, settings, authenticator, probes, self._meter, state)
             opened.callback(self._site.close)
             self.http_address = str(_to_dial(Address(*sock.getsockname()[:2])))
-        permits = door.rules and Permits(directory, Signer(door.tokens, door.rules))
+        permits = authenticator.rules and Permits(
+            directory, Signer(authenticator.tokens, authenticator.rules)
+        )
         self._mounts = mounts = [Mount(SERVICE, directory, permits)]
         mounts += extension.mounts if extension else []
         longest = max(mount.service.max_request_bytes for mount in mounts)
-        room, reception = room_for_connections(), Reception()
+        room, deadline = room_for_connections(), RequestDeadline()
         options = (*options_for(room), ("grpc.max_receive_message_length", longest))
         self._pool = opened.enter_context(DaemonPool())
-        self._server = grpc.server(self._pool, None, [reception], options, MAX_CALLS)
+        self._server = grpc.server(self._pool, None, [deadline], options, MAX_CALLS)
         self._mount(mounts)
         try:
             bound = bound._replace(port=tls.add_port(settings, self._server, bound))
         except RuntimeError:
             raise InvalidInput(f"Cannot listen on {bound}: choose another address") from None
-        self._crowd = opened.enter_context(closing(Crowd(bound, room, reception.end_the_late)))
+        self._trimmer = opened.enter_context(
+            closing(ConnectionTrimmer(bound, room, deadline.end_the_late))
+        )
         opened.callback(self._drain)
         self._server.start()
         self.listening_on, self.address = str(bound), str(_to_dial(bound))
@@ -132,7 +136,7 @@ class Coordinator:
         self._health = health.HealthServicer()
         for service, rules, permits, is_open in mounts:
             guard = partial(self._guard, is_open, waits_of(service), streams_of(service))
-            handlers = routes(service, rules, guard, permits if self._door.rules else None)
+            handlers = routes(service, rules, guard, permits if self._authenticator.rules else None)
             self._server.add_generic_rpc_handlers([handlers])
             self._health.set(service.path, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -148,9 +152,11 @@ class Coordinator:
     ) -> Iterator[Caller | None]:
         with self._meter.counting(call), self._calls.during(context, may_wait=call in waits):
             try:
-                caller = None if is_open else self._door.identify(context.invocation_metadata())
+                caller = (
+                    None if is_open else self._authenticator.identify(context.invocation_metadata())
+                )
                 if caller is not None:
-                    self._crowd.vouch_for(context.peer())
+                    self._trimmer.vouch_for(context.peer())
                 with waiting() if call in streams else nullcontext():
                     yield caller
             except StoreError as error:

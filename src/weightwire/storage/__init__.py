@@ -1,7 +1,8 @@
 """Files as sources, and as destinations.
 
-A *place* (`base`) is a `folder`, the `hub` or a store of `objects`. An `origin` pins one as a
-version, and opens it as `stored` shards. A fetch fills an `inbox`, in a folder or in a `cache`.
+A *place* (`base`) is on `disk`, on the `hub` or in a store of `objects`, and the last two speak
+`http`. `reading` makes shards of one, and `fetching` puts its files into a folder. `vaults` can be
+written too, and hold the `archive`. A `retrier` bounds every request.
 """
 
 import os
@@ -13,14 +14,15 @@ from urllib.parse import unquote
 from weightwire.errors import InvalidInput, NotFound
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.directory_client import DirectoryClient
-from weightwire.storage import hub_address, objects
 from weightwire.storage.base import Place
-from weightwire.storage.board import Board
-from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
-from weightwire.storage.folder import FolderPlace
-from weightwire.storage.hub import HubPlace
+from weightwire.storage.disk.folder import FolderPlace
+from weightwire.storage.hub import address as hub_address
+from weightwire.storage.hub.notes import SharedNotes
+from weightwire.storage.hub.place import HubPlace
 from weightwire.storage.names import FILES
-from weightwire.storage.origin import FilesOrigin, Origin
+from weightwire.storage.objects.place import SCHEMES, ObjectPlace
+from weightwire.storage.reading.origin import FilesOrigin, Origin
+from weightwire.storage.retrier import UNANSWERED_SECONDS, Retrier
 
 _O = TypeVar("_O", bound=Origin)
 
@@ -33,15 +35,15 @@ class Reach(NamedTuple):
     directory: DirectoryClient | None
     cache_dir: Path
 
-    def first_effort(self) -> Effort:
-        return Effort(self.timeout, self.stall_timeout, UNANSWERED_SECONDS)
+    def first_retrier(self) -> Retrier:
+        return Retrier(self.timeout, self.stall_timeout, UNANSWERED_SECONDS)
 
 
 def pin(uri: object, revision: object, reach: Reach, kind: type[_O]) -> _O:
     """Resolve a name that may move, such as a branch or a path, to a version that cannot."""
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InvalidInput(f"The revision must be a string that is not empty, not {revision!r}")
-    origin = kind(_place_at(uri, revision, reach), reach.first_effort())
+    origin = kind(_place_at(uri, revision, reach), reach.first_retrier())
     origin.require(revision)
     return origin
 
@@ -76,15 +78,15 @@ def local_path(uri: object, what: str) -> Path:
 def _place_at(uri: object, revision: str | None, reach: Reach) -> Place:
     def on_hub(text: str, *, is_page: bool = False) -> Place:
         address = hub_address.parse(text, revision, is_page=is_page)
-        board = Board(reach.directory, reach.timeout)
-        return HubPlace(address, reach.first_effort(), board, reach.cache_dir)
+        shared_notes = SharedNotes(reach.directory, reach.timeout)
+        return HubPlace(address, reach.first_retrier(), shared_notes, reach.cache_dir)
 
     text = uri.strip() if isinstance(uri, str) and not os.path.lexists(uri) else ""
     scheme, separator, rest = text.partition("://")
     if separator and scheme.lower() == "hf":
         return on_hub(rest)
-    if separator and scheme.lower() in objects.SCHEMES:
-        return objects.ObjectPlace(text, reach.first_effort())
+    if separator and scheme.lower() in SCHEMES:
+        return ObjectPlace(text, reach.first_retrier())
     if text and (page := hub_address.page_path(text)) is not None:
         return on_hub(page, is_page=True)
     path = local_path(

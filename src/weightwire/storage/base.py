@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from weightwire.layout.columns import Ints, ints
-from weightwire.storage.effort import Effort
 from weightwire.storage.names import Choice
+from weightwire.storage.retrier import Retrier
 
 Stream = Callable[[Ints], None]
 """Fills runs of memory with the next bytes of a range."""
@@ -48,7 +48,7 @@ class Place(ABC):
     def is_remote(self, file: File) -> bool:
         return self.remote
 
-    def require_access(self, file: File, effort: Effort) -> None:  # noqa: B027
+    def require_access(self, file: File, retrier: Retrier) -> None:  # noqa: B027
         """Before a checkpoint is opened, for each of its files."""
 
     def require_usable(self, wanted: Sequence[File], choice: Choice) -> None:  # noqa: B027
@@ -68,7 +68,7 @@ class Place(ABC):
 
     @abstractmethod
     def reading(
-        self, file: File, start: int, end: int, effort: Effort
+        self, file: File, start: int, end: int, retrier: Retrier
     ) -> AbstractContextManager[Stream]:
         """A range that is not empty, for any thread. Raises, by its end, if the file changed."""
 
@@ -79,9 +79,9 @@ class Place(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of idle connections. It can still be read afterwards."""
 
-    def read(self, file: File, start: int, end: int, effort: Effort) -> bytes:
+    def read(self, file: File, start: int, end: int, retrier: Retrier) -> bytes:
         data = np.empty(end - start, dtype=np.uint8)
         if len(data):
-            with self.reading(file, start, end, effort) as stream:
+            with self.reading(file, start, end, retrier) as stream:
                 stream(ints([(data.ctypes.data, len(data))]))
         return data.tobytes()

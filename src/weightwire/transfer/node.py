@@ -27,8 +27,8 @@ from weightwire.protocol.routes import Service
 from weightwire.settings import Settings
 from weightwire.storage import Reach
 from weightwire.storage.archive.versions import Archive
-from weightwire.storage.cache import Cache
-from weightwire.storage.cells import Cells
+from weightwire.storage.fetching.cache import Cache
+from weightwire.storage.reading.cells import Cells
 from weightwire.transfer.contents import claims
 from weightwire.transfer.contents.staging import Staging
 from weightwire.transfer.deltas.history import History

@@ -43,7 +43,7 @@ def browser():
 
 @pytest.fixture
 def serve(monkeypatch):
-    monkeypatch.setattr("weightwire.coordinator.readers._MAX_LEASE_SECONDS", FOREVER)
+    monkeypatch.setattr("weightwire.coordinator.directory.readers._MAX_LEASE_SECONDS", FOREVER)
     with ExitStack() as stack:
         yield lambda **settings: stack.enter_context(ww.serve(**{"http": "127.0.0.1:0"} | settings))
 

@@ -16,7 +16,7 @@ from tests.support.files import sha256_of
 from tests.support.load import metrics_server
 from tests.support.prometheus import run_prometheus
 from tests.support.waiting import eventually, free_port
-from weightwire.coordinator import census, meter
+from weightwire.coordinator.metrics import census, meter
 
 FILES = ROOT / "deploy/helm/weightwire/files"
 DASHBOARD = json.loads((FILES / "dashboard.json").read_text())

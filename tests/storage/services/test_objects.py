@@ -14,9 +14,9 @@ import weightwire as ww
 from tests.support.stores import PUBLIC_BUCKET
 from tests.support.waiting import eventually, free_port
 from weightwire.layout.columns import ints
-from weightwire.storage import objects
-from weightwire.storage.effort import Effort
-from weightwire.storage.objects import ObjectPlace
+from weightwire.storage.objects import ranges
+from weightwire.storage.objects.place import ObjectPlace
+from weightwire.storage.retrier import Retrier
 
 DATA = random.Random(0).randbytes(5_000_000)
 ODD_NAMES = ["a b", "café/模型", "100%", "a%2Fb", "a+b", "a#b", "a?b=c&d", "[x]~*'<y>"]
@@ -25,16 +25,16 @@ NO_AWS_KEYS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
 
 
 def patient():
-    return Effort(20, 10)
+    return Retrier(20, 10)
 
 
 def place_at(uri):
     return ObjectPlace(uri, patient())
 
 
-def read(place, name="w", effort=None):
+def read(place, name="w", retrier=None):
     file = place.find(name)
-    return place.read(file, 0, file.size, effort or patient())
+    return place.read(file, 0, file.size, retrier or patient())
 
 
 def by_url(request):
@@ -53,9 +53,9 @@ def watch(store, fault=lambda request: None):
     return seen
 
 
-def failure(kind, match, uri, effort=None):
+def failure(kind, match, uri, retrier=None):
     with pytest.raises(kind, match=match) as caught:
-        ObjectPlace(uri, effort or patient())
+        ObjectPlace(uri, retrier or patient())
     message = str(caught.value)
     assert "\n" not in message and not re.search("sig=|Signature=|[-:/\n]secret|secret-", message)
     assert caught.value.__cause__ is None
@@ -202,16 +202,16 @@ def test_cut_and_refused_replies_are_resumed(store, place):
 
 def test_a_stalled_request_is_made_again(store, place):
     store.front.fault = first(1, "stall")
-    assert read(place, effort=Effort(20, 0.2)) == DATA
+    assert read(place, retrier=Retrier(20, 0.2)) == DATA
 
 
 def test_cancelling_ends_a_stalled_read(store, place):
-    effort, store.front.fault = Effort(1000, 1000), lambda request: "stall"
+    retrier, store.front.fault = Retrier(1000, 1000), lambda request: "stall"
     threading.Thread(
-        target=lambda: eventually(lambda: store.front.requests) and effort.cancel()
+        target=lambda: eventually(lambda: store.front.requests) and retrier.cancel()
     ).start()
     with pytest.raises(ww.Unavailable, match="given up"):
-        read(place, effort=effort)
+        read(place, retrier=retrier)
 
 
 def test_signatures_are_kept_and_renewed(minio, use, monkeypatch):
@@ -220,7 +220,7 @@ def test_signatures_are_kept_and_renewed(minio, use, monkeypatch):
     place, signed, sign = place_at(use(minio).put_files({"w": b"1"})), [], obstore.sign
     monkeypatch.setattr(obstore, "sign", lambda *asked: signed.append(1) or sign(*asked))
     assert (read(place), read(place), len(signed)) == (b"1", b"1", 1)
-    monkeypatch.setattr(objects, "_SIGN_AGAIN_SECONDS", 0)
+    monkeypatch.setattr(ranges, "_SIGN_AGAIN_SECONDS", 0)
     seen = watch(minio, first(1, (400, {})))
     assert (read(place), len(signed)) == (b"1", 2)
     assert (read(place), len(signed)) == (b"1", 3)
@@ -248,14 +248,14 @@ def test_a_listing_outlasts_trouble_within_its_patience(store):
     store.front.fault = lambda request: next(verdicts, None)
     assert list(place_at(uri).top()) == ["w"]
     store.front.fault = lambda request: (503, {})
-    failure(ww.Unavailable, "answers 503", uri, Effort(0.2, 1))
+    failure(ww.Unavailable, "answers 503", uri, Retrier(0.2, 1))
 
 
 def test_an_endpoint_that_does_not_answer(store, use):
     store.front.fault = lambda request: "stall"
-    failure(ww.Unavailable, "does not answer", store.fresh_uri(), Effort(1000, 0.2, 0.1))
+    failure(ww.Unavailable, "does not answer", store.fresh_uri(), Retrier(1000, 0.2, 0.1))
     use(store, **{ENDPOINTS[store.kind]: f"http://127.0.0.1:{free_port()}"})
-    failure(ww.Unavailable, "does not answer", store.fresh_uri(), Effort(1000, 1000, 0.1))
+    failure(ww.Unavailable, "does not answer", store.fresh_uri(), Retrier(1000, 1000, 0.1))
 
 
 def test_an_endpoint_that_is_something_else(store):
@@ -418,13 +418,13 @@ def test_a_forked_child_is_told_that_it_cannot_use_a_store(minio, use):
     code = f"""
 import os, signal, sys
 from weightwire import InvalidInput
-from weightwire.storage.effort import Effort
-from weightwire.storage.objects import ObjectPlace
-ObjectPlace({uri!r}, Effort(20, 10))
+from weightwire.storage.retrier import Retrier
+from weightwire.storage.objects.place import ObjectPlace
+ObjectPlace({uri!r}, Retrier(20, 10))
 if not os.fork():
     signal.alarm(10)
     try:
-        ObjectPlace({uri!r}, Effort(20, 10))
+        ObjectPlace({uri!r}, Retrier(20, 10))
     except InvalidInput as error:
         print(error, flush=True)
     os._exit(0)

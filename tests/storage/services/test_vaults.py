@@ -9,8 +9,8 @@ import weightwire as ww
 from tests.storage.test_vaults import LARGE, Contract, names, patient, put
 from tests.support.stores import PUBLIC_BUCKET
 from tests.support.waiting import eventually
-from weightwire.storage import clouds
-from weightwire.storage.effort import Effort
+from weightwire.storage.objects.clouds import amazon, base
+from weightwire.storage.retrier import Retrier
 from weightwire.storage.vaults import open_vault, uploads
 
 
@@ -92,25 +92,25 @@ def test_one_refused_deletion_in_a_batch(minio, s3):
 
 def test_parts_outlast_trouble(store, vault):
     store.front.fault = in_turn([(503, {}), (429, {}), (500, {}), (503, {})], is_part)
-    vault.put("a", iter([LARGE]), len(LARGE), Effort(0.5, 10))
+    vault.put("a", iter([LARGE]), len(LARGE), Retrier(0.5, 10))
     assert vault.get("a", len(LARGE), patient()) == LARGE
 
 
 def test_a_stalled_part_is_sent_again(minio, s3, monkeypatch):
-    monkeypatch.setattr(clouds, "_SLOWEST_UPLOAD", 1 << 40)
+    monkeypatch.setattr(base, "_SLOWEST_UPLOAD", 1 << 40)
     minio.front.fault = in_turn(["stall"], lambda r: r.query.get("partNumber") == "2")
-    s3.put("a", iter([LARGE]), len(LARGE), Effort(2, 0.5))
+    s3.put("a", iter([LARGE]), len(LARGE), Retrier(2, 0.5))
     assert s3.find("a", patient()).size == len(LARGE)
 
 
 def test_a_part_that_always_fails_aborts_the_upload(minio, s3):
     minio.front.fault = lambda r: (503, {}) if r.query.get("partNumber") == "2" else None
     with pytest.raises(ww.Unavailable, match=r"Cannot write .* answers 503"):
-        s3.put("a", [LARGE], len(LARGE), Effort(0.1, 10))
+        s3.put("a", [LARGE], len(LARGE), Retrier(0.1, 10))
     assert "DELETE" in methods(minio) and names(s3) == []
     minio.front.fault = lambda request: (503, {})
     with pytest.raises(ww.Unavailable, match=r"Cannot write .* answers 503"):
-        s3.put("a", [b"1"], 1, Effort(0.1, 0.1))
+        s3.put("a", [b"1"], 1, Retrier(0.1, 0.1))
 
 
 def test_a_slow_store_holds_the_chunks_back_until_a_cancel(minio, s3, monkeypatch):
@@ -118,15 +118,15 @@ def test_a_slow_store_holds_the_chunks_back_until_a_cancel(minio, s3, monkeypatc
         for number in range(1000):
             taken.append(number)
             if number == uploads._PARTS_IN_FLIGHT:
-                threading.Timer(0.1, effort.cancel).start()
+                threading.Timer(0.1, retrier.cancel).start()
             yield bytes(1000)
 
     monkeypatch.setattr(uploads, "part_bytes", lambda most: 1000)
     monkeypatch.setattr(uploads, "_ABORT_SECONDS", 0)
-    effort, taken = Effort(1, 10), []
+    retrier, taken = Retrier(1, 10), []
     minio.front.fault = lambda request: "stall" if is_part(request) else None
     with pytest.raises(ww.Unavailable, match="given up"):
-        s3.put("a", chunks(), 1 << 30, effort)
+        s3.put("a", chunks(), 1 << 30, retrier)
     assert len(taken) <= uploads._PARTS_IN_FLIGHT + 2
     minio.front.reset()
     eventually(lambda: "DELETE" in methods(minio))
@@ -143,8 +143,8 @@ def test_an_upload_takes_up_renewed_keys(minio, s3, monkeypatch):
         return (403, {}) if seen[1:] else (200, {}, b"<R><UploadId>1</UploadId></R>")
 
     tokens, seen, minio.front.fault = ["old"], [], note
-    monkeypatch.setattr(clouds.Amazon, "_keys", keys)
-    monkeypatch.setattr(clouds, "_KEYS_LIFE", timedelta(minutes=4))
+    monkeypatch.setattr(amazon.Amazon, "_keys", keys)
+    monkeypatch.setattr(amazon, "_KEYS_LIFE", timedelta(minutes=4))
     with pytest.raises(ww.Unauthorized):
         put(s3, "a", LARGE)
     assert seen[:2] == ["old", "new"]
@@ -216,20 +216,20 @@ def test_after_a_fork_and_after_the_main_thread(s3):
     code = f"""
 import os, signal, threading
 from weightwire import InvalidInput
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 from weightwire.storage.vaults import open_vault
-(vault := open_vault({s3.uri!r})).list("", Effort(20, 10))
+(vault := open_vault({s3.uri!r})).list("", Retrier(20, 10))
 if not os.fork():
     signal.alarm(10)
     try:
-        vault.list("", Effort(20, 10))
+        vault.list("", Retrier(20, 10))
     except InvalidInput as error:
         print(error, flush=True)
     os._exit(0)
 os.wait()
 def last():
     threading.main_thread().join()
-    vault.put("last", [b"1"], 1, Effort(20, 10))
+    vault.put("last", [b"1"], 1, Retrier(20, 10))
 threading.Thread(target=last).start()
 """
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout

@@ -23,7 +23,7 @@ from weightwire.cli.bench.device import Device, DeviceModel
 from weightwire.cli.bench.models import Model
 from weightwire.cli.pair.hosts import Servant
 from weightwire.memory import syscalls
-from weightwire.storage.safetensors import read_header
+from weightwire.storage.reading.safetensors import read_header
 
 _SMALL_ELEMENTS = 250_000
 

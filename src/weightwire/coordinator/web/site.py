@@ -8,9 +8,9 @@ from importlib import resources
 from grpc import StatusCode
 
 from weightwire.addresses import is_loopback
+from weightwire.coordinator.access.authenticator import Authenticator
 from weightwire.coordinator.access.callers import ALMIGHTY, Caller
-from weightwire.coordinator.access.door import Door
-from weightwire.coordinator.meter import Meter
+from weightwire.coordinator.metrics.meter import Meter
 from weightwire.coordinator.stores.base import StoreError
 from weightwire.coordinator.web.probes import Probes
 from weightwire.coordinator.web.state import State
@@ -45,7 +45,7 @@ _STATUS_OF = {
 def open_site(
     listener: socket.socket,
     settings: Settings,
-    door: Door,
+    authenticator: Authenticator,
     probes: Probes,
     meter: Meter,
     state: State,
@@ -60,7 +60,7 @@ def open_site(
         if request.path == _METRICS and auth.bears_one_of(given, scrapers()):
             return ALMIGHTY
         try:
-            return door.identify(request.headers.items())
+            return authenticator.identify(request.headers.items())
         except Status as status:
             code = _STATUS_OF.get(status.code, HTTPStatus.SERVICE_UNAVAILABLE)
             how = ": give it as the password, with any user name, or as a Bearer token"

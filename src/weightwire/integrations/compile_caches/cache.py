@@ -15,7 +15,7 @@ from weightwire.integrations.compile_caches.install import install
 from weightwire.integrations.compile_caches.live import Found, LiveFolders
 from weightwire.integrations.compile_caches.pack import Packed
 from weightwire.integrations.compile_caches.parts import MAX_PARTS, Directory, Listed, Part, Parts
-from weightwire.integrations.compile_caches.shelf import Shelf
+from weightwire.integrations.compile_caches.snapshots import Snapshots
 from weightwire.integrations.compile_caches.table import TOOLS
 from weightwire.telemetry import format_bytes
 
@@ -35,7 +35,12 @@ def noting(notes: list[str], what: str) -> Iterator[None]:
 
 class Cache:
     def __init__(
-        self, name: str, key: Mapping[str, str], directory: Directory, shelf: Shelf, own: Path
+        self,
+        name: str,
+        key: Mapping[str, str],
+        directory: Directory,
+        snapshots: Snapshots,
+        own: Path,
     ) -> None:
         """`own` is weightwire's `cache_dir`, which is no part of any tool's."""
         self.name, self._key = name, key_of(name, key)
@@ -45,9 +50,9 @@ class Cache:
             f"{name} leaves out {str(path)!r}, which holds more than a cache: give it its own"
             for path in self._live.too_wide
         ]
-        self._directory, self._shelf = directory, shelf
+        self._directory, self._snapshots = directory, snapshots
         self._variant = f"{name}-{digest(self._key)}"
-        self.parts = Parts(directory, shelf, self._variant)
+        self.parts = Parts(directory, snapshots, self._variant)
         self._before: dict[str, Found] = {}
         self._asked_for: set[str] = set()
 
@@ -72,7 +77,7 @@ class Cache:
 
     def publish(self) -> None:
         what = f"{self.name} was not published"
-        with noting(self.notes, what), self._shelf.publishing(self._variant):
+        with noting(self.notes, what), self._snapshots.publishing(self._variant):
             self.parts.serve_all()  # First, for their holders may have gone since.
             for _ in range(MAX_PARTS):  # Each race that is lost uses up a number.
                 self._gather(taken := self.parts.among(self._directory.look()))

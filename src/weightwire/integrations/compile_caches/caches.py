@@ -13,8 +13,8 @@ from weightwire.client import Client
 from weightwire.integrations.compile_caches.cache import Cache, noting
 from weightwire.integrations.compile_caches.counters import NAMES, read_counters
 from weightwire.integrations.compile_caches.parts import Directory, Listed
-from weightwire.integrations.compile_caches.shelf import Shelf
-from weightwire.storage.cache import Cache as DiskCache
+from weightwire.integrations.compile_caches.snapshots import Snapshots
+from weightwire.storage.fetching.cache import Cache as DiskCache
 from weightwire.telemetry import printable
 
 log = logging.getLogger(__name__)
@@ -98,11 +98,13 @@ class CompileCaches:
         """The folders are found once, because the engines change the variables as they compile."""
         if not self._caches:
             root = DiskCache(self._settings).root
-            self._shelf = Shelf(root / ".compile-caches")
+            self._snapshots = Snapshots(root / ".compile-caches")
             atexit.register(self.close)
             for name in self._settings.compile_caches:
                 with noting(self._notes, f"{name} is not shared"):
-                    self._caches.append(Cache(name, self._key, self._directory, self._shelf, root))
+                    self._caches.append(
+                        Cache(name, self._key, self._directory, self._snapshots, root)
+                    )
 
     def _publish(self) -> None:
         self._lock.acquire()
@@ -128,7 +130,7 @@ class CompileCaches:
 
     def _sweep(self) -> None:
         with noting(self._notes, "Old snapshots were not removed"):
-            self._shelf.sweep()
+            self._snapshots.sweep()
 
     def _outcome(self) -> str:
         counted = self._counted

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from weightwire.errors import Conflict, InvalidInput, TransferFailed, Unavailable
 from weightwire.integrations.compile_caches.live import Found
 from weightwire.integrations.compile_caches.pack import Packed, read_index, write_pack
-from weightwire.integrations.compile_caches.shelf import Shelf, Snapshot
+from weightwire.integrations.compile_caches.snapshots import Snapshot, Snapshots
 from weightwire.integrations.compile_caches.turns import turn
 from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.transfer.results import version_info
@@ -78,10 +78,10 @@ class Directory:
 
 
 class Parts:
-    def __init__(self, directory: Directory, shelf: Shelf, stem: str) -> None:
+    def __init__(self, directory: Directory, snapshots: Snapshots, stem: str) -> None:
         self.had: dict[str, Part] = {}  # By identity.
         self.sources: set[str] = set()
-        self._directory, self._shelf, self._client = directory, shelf, directory.client
+        self._directory, self._snapshots, self._client = directory, snapshots, directory.client
         self._variants = [f"{stem}.{number}" for number in range(MAX_PARTS)]
         self._holdings: dict[str, Holding] = {}
 
@@ -97,7 +97,7 @@ class Parts:
         """The first rank of a host pulls it, and the others find it there."""
         if listed.identity not in self.had:
             with ExitStack() as on_failure:
-                snapshot = self._shelf.open(listed.identity)
+                snapshot = self._snapshots.open(listed.identity)
                 on_failure.callback(snapshot.close)
                 with turn(snapshot.filling) as waited:
                     if not snapshot.whole.exists():
@@ -126,7 +126,7 @@ class Parts:
                 f"{VERSION} of {self._directory.model!r}"
             )
         with ExitStack() as unless_listed:
-            snapshot = self._shelf.open(identity := uuid.uuid4().hex)
+            snapshot = self._snapshots.open(identity := uuid.uuid4().hex)
             unless_listed.callback(snapshot.close)
             snapshot.files.mkdir()
             if not (count := write_pack(snapshot.files, files)):

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from weightwire.errors import Unavailable
-from weightwire.storage.locks import FileLock
+from weightwire.storage.disk.locks import FileLock
 
 _PATIENCE_SECONDS = 60.0  # Enough to move a cache of the largest size.
 

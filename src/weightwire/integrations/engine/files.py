@@ -16,8 +16,8 @@ from weightwire.client import Client, connect
 from weightwire.errors import InvalidInput, Unavailable, WeightwireError
 from weightwire.integrations.engine.options import Options
 from weightwire.protocol.names import checked_name
-from weightwire.storage.cache import Cache
-from weightwire.storage.objects import SCHEMES
+from weightwire.storage.fetching.cache import Cache
+from weightwire.storage.objects.place import SCHEMES
 from weightwire.transfer.contents.folder import Folder
 from weightwire.transfer.holding import Holding
 

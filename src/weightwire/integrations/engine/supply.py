@@ -21,7 +21,7 @@ from weightwire.memory.accelerator import is_gpu
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import checked_name, show
 from weightwire.settings import Settings
-from weightwire.storage.origin import Origin
+from weightwire.storage.reading.origin import Origin
 from weightwire.telemetry import Stopwatch
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node

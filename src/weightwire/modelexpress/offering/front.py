@@ -10,7 +10,7 @@ import grpc
 
 from weightwire import addresses
 from weightwire.addresses import Address
-from weightwire.coordinator.threads import DaemonPool
+from weightwire.coordinator.rpc.threads import DaemonPool
 from weightwire.errors import Conflict, InvalidInput
 from weightwire.modelexpress.protocol import p2p_pb2 as p2p
 from weightwire.modelexpress.protocol import refit_pb2 as refit

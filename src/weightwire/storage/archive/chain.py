@@ -18,7 +18,7 @@ from weightwire.storage.archive.index import Index
 from weightwire.storage.archive.records import Damaged, Part
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.base import File
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 
 IsBase = Callable[[Index, Ints], Bools]
 """Given some places among the blocks: whether the reader has the base of this index there."""
@@ -27,12 +27,12 @@ IsBase = Callable[[Index, Ints], Bools]
 class Chain:
     """For any thread. It reads an earlier part's index only when a block leads there."""
 
-    def __init__(self, archive: Archive, model: str, part: Part, effort: Effort) -> None:
-        self._archive, self._model, self._effort = archive, model, effort
+    def __init__(self, archive: Archive, model: str, part: Part, retrier: Retrier) -> None:
+        self._archive, self._model, self._retrier = archive, model, retrier
         self._lock = threading.Lock()
         self._files: dict[str, File] = {}
         self._name = part.index
-        self.top = archive.index(model, part.index, part.checksum, effort)
+        self.top = archive.index(model, part.index, part.checksum, retrier)
         self._links = [self.top]
 
     @gil.in_short_turns()
@@ -99,7 +99,7 @@ class Chain:
                 delta = self._links[-1].delta
                 assert delta is not None
                 names = delta.base_index, delta.base_checksum
-                base = self._archive.index(self._model, *names, self._effort)
+                base = self._archive.index(self._model, *names, self._retrier)
                 if (base.manifest, base.kind) != (self.top.manifest, self.top.kind):
                     raise Damaged(self._show(delta.base_index), "it has other tensors")
                 self._links.append(base)
@@ -131,14 +131,14 @@ class Chain:
 
         def read(some: tuple[int, int]) -> None:
             start, end = int(offsets[some[0]]), int(ends[some[1] - 1])
-            with self._archive.vault.reading(file, start, end, self._effort) as stream:
+            with self._archive.vault.reading(file, start, end, self._retrier) as stream:
                 stream(runs[slice(*some)])
 
         try:
             self._archive.each(read, pairwise(edges))
         except WeightwireError:
-            self._effort.pause(0)
-            if self._archive.vault.find(file.name, Effort(0, self._effort.silence)) is None:
+            self._retrier.pause(0)
+            if self._archive.vault.find(file.name, Retrier(0, self._retrier.silence)) is None:
                 raise self._archive.gone(file.name) from None
             raise
 
@@ -146,7 +146,7 @@ class Chain:
         key = f"{keys.of_data(self._model)}/{name}"
         with self._lock:
             if name not in self._files:
-                self._files[name] = self._archive.vault.find(key, self._effort) or File(key, 0, "")
+                self._files[name] = self._archive.vault.find(key, self._retrier) or File(key, 0, "")
         if needed and not self._files[name].tag:
             raise self._archive.gone(key)
         return self._files[name]

@@ -12,7 +12,7 @@ from weightwire.protocol.names import ranks_content, show
 from weightwire.storage.archive import keys
 from weightwire.storage.archive.records import Commit
 from weightwire.storage.archive.versions import Archive
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +21,23 @@ class Committer:
     """For one rank. One that is alone is rank 0 of 1."""
 
     def __init__(
-        self, archive: Archive, draft: Commit, rank: int, world_size: int, run: str, effort: Effort
+        self,
+        archive: Archive,
+        draft: Commit,
+        rank: int,
+        world_size: int,
+        run: str,
+        retrier: Retrier,
     ) -> None:
         """The draft's `content` is this rank's own."""
-        self._archive, self._vault, self._effort = archive, archive.vault, effort
+        self._archive, self._vault, self._retrier = archive, archive.vault, retrier
         self._draft, self._rank, self._world_size = draft, rank, world_size
         self._folder = keys.of_run(draft.name, run)
         self._markers = [f"{self._folder}/{n}-of-{world_size}.json" for n in range(world_size)]
 
     def is_done(self) -> bool:
         """Whether the version is there with this rank's bytes. With others, that is a conflict."""
-        if (commit := self._archive.find(self._draft.name, self._effort)) is None:
+        if (commit := self._archive.find(self._draft.name, self._retrier)) is None:
             return False
         if not has_content(commit, self._draft.content, self._rank, self._world_size):
             raise taken(commit, self._archive)
@@ -40,7 +46,7 @@ class Committer:
     def mark(self, draft: Commit) -> None:
         """From here on, `prune` leaves alone the bases that its part needs."""
         self._draft, data = draft, draft.encode()
-        self._vault.put(self._markers[self._rank], [data], len(data), self._effort)
+        self._vault.put(self._markers[self._rank], [data], len(data), self._retrier)
 
     def commit(self, known: Sequence[str], job_age: float | None) -> None:
         """`known` are the ranks' content ids, if the coordinator has told them.
@@ -59,24 +65,24 @@ class Committer:
         else:
             whole = self._join(markers)
             key = keys.of_commit(whole.name)
-            is_over = self._vault.create(key, whole.encode(), self._effort) or self.is_done()
+            is_over = self._vault.create(key, whole.encode(), self._retrier) or self.is_done()
             if not is_over:
                 raise Conflict(f"While it was saved, {show(whole.name)} was retired: save it again")
         if is_over:
             done = self._markers if markers else self._markers[self._rank :][:1]
-            self._vault.delete(done, self._effort)
+            self._vault.delete(done, self._retrier)
 
     def _all_markers(self, job_age: float | None) -> list[Commit] | None:
         if self._world_size == 1:
             return [self._draft]
-        listed = {e.file.name: e.modified for e in self._vault.list(self._folder, self._effort)}
+        listed = {e.file.name: e.modified for e in self._vault.list(self._folder, self._retrier)}
         if not listed.keys() >= set(self._markers):
             return None
         now = listed[self._markers[self._rank]]  # By the store's clock, as the others are.
         if job_age is not None and min(map(listed.__getitem__, self._markers)) < now - job_age:
             return None
         found = self._archive.each(
-            lambda key: self._archive.read_record(key, self._effort), self._markers
+            lambda key: self._archive.read_record(key, self._retrier), self._markers
         )
         return None if None in found else list(filter(None, found))
 
@@ -88,7 +94,7 @@ class Committer:
             markers[0],
             content=ranks_content(part.content for part in parts),
             stamp=max(marker.stamp for marker in markers),
-            nbytes=self._archive.catalog(self._draft.model, parts, self._effort).nbytes,
+            nbytes=self._archive.catalog(self._draft.model, parts, self._retrier).nbytes,
             metadata=next(filter(None, (marker.metadata for marker in markers)), ""),
             base=next(filter(None, (marker.base for marker in markers)), ""),
             config=next(filter(None, (marker.config for marker in markers)), ""),

@@ -15,7 +15,7 @@ from weightwire.storage.archive.chain import Chain
 from weightwire.storage.archive.records import Commit, Damaged, Part
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.archive.writing import fingerprint_of
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 from weightwire.storage.vaults import Entry
 
 GRACE_SECONDS = 86400.0  # Until then, files of no version may be those of a save under way.
@@ -29,15 +29,15 @@ class Pruned(NamedTuple):
     nbytes: int
 
 
-def verify(archive: Archive, commit: Commit, effort: Effort) -> None:
+def verify(archive: Archive, commit: Commit, retrier: Retrier) -> None:
     """Rebuild every block, and raise the first fault."""
-    archive.catalog(commit.model, commit.parts, effort)
+    archive.catalog(commit.model, commit.parts, retrier)
     for part in commit.parts:
-        _verify_part(archive, commit.model, part, effort)
+        _verify_part(archive, commit.model, part, retrier)
 
 
-def _verify_part(archive: Archive, model: str, part: Part, effort: Effort) -> None:
-    chain, data = Chain(archive, model, part, effort), keys.of_data(model)
+def _verify_part(archive: Archive, model: str, part: Part, retrier: Retrier) -> None:
+    chain, data = Chain(archive, model, part, retrier), keys.of_data(model)
     index, lengths = chain.top, chain.top.manifest.blocks.length
     if fingerprint_of(index.manifest, index.kind, index.digests) != part.fingerprint:
         raise Damaged(archive.show(f"{data}/{part.index}"), "it has the digests of other bytes")
@@ -54,7 +54,7 @@ def _verify_part(archive: Archive, model: str, part: Part, effort: Effort) -> No
 
 
 def prune(
-    archive: Archive, model_key: str, keep: int, grace: float, effort: Effort, *, dry_run: bool
+    archive: Archive, model_key: str, keep: int, grace: float, retrier: Retrier, *, dry_run: bool
 ) -> Pruned:
     """Commits go first, and the newest of them first, so no listed version ever lacks its data.
 
@@ -62,43 +62,43 @@ def prune(
     unlists them, and then looks for marks. So one of the two always sees the other.
     """
     vault = archive.vault
-    written = {e.file.name: e.modified for e in vault.list(f"{model_key}/versions", effort)}
-    commits = _all_commits(archive, model_key, effort)
+    written = {e.file.name: e.modified for e in vault.list(f"{model_key}/versions", retrier)}
+    commits = _all_commits(archive, model_key, retrier)
     removed, bases = _choose(commits, keep)
     for commit in reversed(removed) if not dry_run else ():
-        if archive.find(commit.name, effort) == commit:  # Or its name has been used again.
-            vault.delete([keys.of_commit(commit.name)], effort)
+        if archive.find(commit.name, retrier) == commit:  # Or its name has been used again.
+            vault.delete([keys.of_commit(commit.name)], retrier)
 
     cutoff, needed = time.time() - grace, set[str]()
-    markers = vault.list(f"{model_key}/ranks", effort)
+    markers = vault.list(f"{model_key}/ranks", retrier)
     for entry in markers:
         with suppress(Damaged):  # Such a one can never be part of a version.
             if entry.modified >= cutoff and entry.file.name.endswith(".json"):
-                marker = archive.read_record(entry.file.name, effort)
+                marker = archive.read_record(entry.file.name, retrier)
                 needed |= marker.folders if marker else set()
     as_if_gone = {commit.folder for commit in removed if dry_run}
-    for commit in _all_commits(archive, model_key, effort):
+    for commit in _all_commits(archive, model_key, retrier):
         needed |= set() if commit.folder in as_if_gone else commit.folders
 
     ended = defaultdict[str, float](lambda: cutoff)
     for commit in removed:
         for folder in commit.folders:
             ended[folder] = max(ended[folder], written.get(keys.of_commit(commit.name), cutoff))
-    tombstones = vault.list(f"{model_key}/retired", effort)
+    tombstones = vault.list(f"{model_key}/retired", retrier)
     doomed = [entry for entry in (*markers, *tombstones) if entry.modified < cutoff]
     doomed += [
         entry
-        for folder, entry in _data_files(archive, model_key, effort)
+        for folder, entry in _data_files(archive, model_key, retrier)
         if folder not in needed and entry.modified <= ended[folder]
     ]
     if not dry_run:
-        vault.delete([entry.file.name for entry in doomed], effort)
+        vault.delete([entry.file.name for entry in doomed], retrier)
     return Pruned(removed, bases, sum(entry.file.size for entry in doomed))
 
 
-def _all_commits(archive: Archive, model_key: str, effort: Effort) -> list[Commit]:
+def _all_commits(archive: Archive, model_key: str, retrier: Retrier) -> list[Commit]:
     """What one that cannot be read needs is not known, so then nothing may be removed."""
-    commits, damaged = archive.listed(model_key, effort)
+    commits, damaged = archive.listed(model_key, retrier)
     if damaged:
         raise damaged[0]
     return commits
@@ -117,7 +117,7 @@ def _choose(commits: list[Commit], keep: int) -> tuple[list[Commit], list[Commit
     return [commit for commit in older if commit.folder not in needed], bases
 
 
-def _data_files(archive: Archive, model_key: str, effort: Effort) -> Iterator[tuple[str, Entry]]:
-    for entry in archive.vault.list(f"{model_key}/data", effort):
+def _data_files(archive: Archive, model_key: str, retrier: Retrier) -> Iterator[tuple[str, Entry]]:
+    for entry in archive.vault.list(f"{model_key}/data", retrier):
         if len(parts := entry.file.name.split("/")) == 4 and keys.is_key(parts[2]):
             yield parts[2], entry

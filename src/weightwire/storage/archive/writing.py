@@ -25,12 +25,12 @@ from weightwire.memory.lanes import run_lanes, usable_cores
 from weightwire.memory.mapped import CutShort
 from weightwire.memory.patches import apply_patches
 from weightwire.memory.window import open_window
-from weightwire.storage import safetensors
 from weightwire.storage.archive import keys
 from weightwire.storage.archive.index import WHOLE, Delta, Index
 from weightwire.storage.archive.records import Commit, Part, checksum_of
 from weightwire.storage.archive.versions import Archive
-from weightwire.storage.effort import Effort
+from weightwire.storage.reading import safetensors
+from weightwire.storage.retrier import Retrier
 
 MAX_CHAIN = 15  # Deltas after one whole version.
 _MAX_DELTA_SHARE = 0.5  # Of the shards' size: for one delta, and for all those of a chain.
@@ -86,14 +86,14 @@ def fingerprint_of(manifest: Manifest, kind: str, digests: Digests) -> str:
 
 
 def write_part(
-    archive: Archive, model: str, stem: str, shards: Shards, step: Step | None, effort: Effort
+    archive: Archive, model: str, stem: str, shards: Shards, step: Step | None, retrier: Retrier
 ) -> Part:
     """`stem` is a data folder and a rank. A whole part has its delta too, for those who follow."""
     manifest, kind = shards.memory.manifest, shards.memory.placement.digest_kind
     stem, stored = f"{stem}-{uuid.uuid4().hex[:12]}", list[int]()
 
     def put(name: str, chunks: Iterator[bytes | memoryview], size: int) -> None:
-        archive.vault.put(f"{keys.of_data(model)}/{name}", chunks, size, effort)
+        archive.vault.put(f"{keys.of_data(model)}/{name}", chunks, size, retrier)
         stored.append(size)
 
     delta, needs, chain_bytes = None, list[str](), 0

@@ -3,7 +3,7 @@
 import os
 
 from weightwire.storage import local_path
-from weightwire.storage.objects import SCHEMES
+from weightwire.storage.objects.place import SCHEMES
 from weightwire.storage.vaults.base import Entry, Vault
 from weightwire.storage.vaults.folder import FolderVault
 from weightwire.storage.vaults.objects import ObjectVault

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from weightwire.storage.base import File, Stream
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 
 
 class Entry(NamedTuple):
@@ -26,29 +26,29 @@ class Vault(ABC):
     latency: float = 0.0
 
     @abstractmethod
-    def list(self, folder: str, effort: Effort) -> list[Entry]:
+    def list(self, folder: str, retrier: Retrier) -> list[Entry]:
         """The files at any depth, under their full names. "" is all. An absent folder has none."""
 
     @abstractmethod
-    def folders(self, effort: Effort) -> "tuple[str, ...]":
+    def folders(self, retrier: Retrier) -> "tuple[str, ...]":
         """The names of those at the top."""
 
     @abstractmethod
-    def get(self, name: str, max_bytes: int, effort: Effort) -> bytes | None:
+    def get(self, name: str, max_bytes: int, retrier: Retrier) -> bytes | None:
         """`None` if it is absent. A larger one is an `InvalidInput`, and is not read."""
 
     @abstractmethod
-    def find(self, name: str, effort: Effort) -> File | None: ...
+    def find(self, name: str, retrier: Retrier) -> File | None: ...
 
     @abstractmethod
     def reading(
-        self, file: File, start: int, end: int, effort: Effort
+        self, file: File, start: int, end: int, retrier: Retrier
     ) -> AbstractContextManager[Stream]:
         """As `Place.reading`. It raises `Unavailable` if the file has changed or gone."""
 
     @abstractmethod
     def put(
-        self, name: str, chunks: Iterable[bytes | memoryview], most: int, effort: Effort
+        self, name: str, chunks: Iterable[bytes | memoryview], most: int, retrier: Retrier
     ) -> None:
         """Write or replace a file of up to `most` bytes. A chunk may change once the next is taken.
 
@@ -56,11 +56,11 @@ class Vault(ABC):
         """
 
     @abstractmethod
-    def create(self, name: str, data: bytes, effort: Effort) -> bool:
+    def create(self, name: str, data: bytes, retrier: Retrier) -> bool:
         """Write a file only if it is absent, atomically. Says whether it has these bytes now."""
 
     @abstractmethod
-    def delete(self, names: Iterable[str], effort: Effort) -> None:
+    def delete(self, names: Iterable[str], retrier: Retrier) -> None:
         """Those that are absent are no error."""
 
     def close(self) -> None:  # noqa: B027

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from weightwire.errors import InvalidInput
-from weightwire.storage.bucket import is_key
-from weightwire.storage.effort import Effort
+from weightwire.storage.objects.bucket import is_key
+from weightwire.storage.retrier import Retrier
 
 
 def require_name(name: str, uri: str) -> str:
@@ -24,15 +24,15 @@ def too_large(what: str, most: int) -> InvalidInput:
 
 
 def bounded(
-    chunks: Iterable[bytes | memoryview], most: int, what: str, effort: Effort
+    chunks: Iterable[bytes | memoryview], most: int, what: str, retrier: Retrier
 ) -> Iterator[memoryview]:
-    """Each as flat bytes, until they are too many or the effort is cancelled."""
+    """Each as flat bytes, until they are too many or the retrier is cancelled."""
     total = 0
     for chunk in chunks:
-        effort.pause(0)
+        retrier.pause(0)
         view = memoryview(chunk)
         if (total := total + view.nbytes) > most:
             raise too_large(what, most)
         if view.nbytes:
             yield view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
-    effort.pause(0)
+    retrier.pause(0)

@@ -13,9 +13,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from weightwire.errors import InvalidInput, Unavailable, WeightwireError
-from weightwire.storage import local
 from weightwire.storage.base import File, Stream
-from weightwire.storage.effort import Effort
+from weightwire.storage.disk import local
+from weightwire.storage.retrier import Retrier
 from weightwire.storage.vaults.base import Entry, Vault
 from weightwire.storage.vaults.checks import bounded, require_name, too_large
 
@@ -47,10 +47,10 @@ class FolderVault(Vault):
             self.uri = os.path.realpath(path)
         self._root = Path(self.uri)
 
-    def list(self, folder: str, effort: Effort) -> list[Entry]:
+    def list(self, folder: str, retrier: Retrier) -> list[Entry]:
         entries, waiting = [], [folder.removesuffix("/")]
         while waiting:
-            effort.pause(0)
+            retrier.pause(0)
             for item in self._scan(above := waiting.pop()):
                 name = f"{above}/{item.name}" if above else item.name
                 with _explained("read", item.path), _unless_absent():
@@ -60,11 +60,11 @@ class FolderVault(Vault):
                         entries.append(Entry(_file(name, status), status.st_mtime))
         return sorted(entries)
 
-    def folders(self, effort: Effort) -> tuple[str, ...]:
+    def folders(self, retrier: Retrier) -> tuple[str, ...]:
         with _explained("read", self._root):
             return tuple(sorted(item.name for item in self._scan("") if item.is_dir()))
 
-    def get(self, name: str, max_bytes: int, effort: Effort) -> bytes | None:
+    def get(self, name: str, max_bytes: int, retrier: Retrier) -> bytes | None:
         # Not `local.opened`, for which a file has changed when it only gains or loses a name.
         path = self._path(name, "read")
         with _explained("read", path):
@@ -73,7 +73,7 @@ class FolderVault(Vault):
                     return _whole(path, max_bytes)
         return None
 
-    def find(self, name: str, effort: Effort) -> File | None:
+    def find(self, name: str, retrier: Retrier) -> File | None:
         path = self._path(name, "read")
         with _explained("read", path), _unless_absent():
             if stat.S_ISREG((status := path.stat()).st_mode):
@@ -81,31 +81,31 @@ class FolderVault(Vault):
         return None
 
     def reading(
-        self, file: File, start: int, end: int, effort: Effort
+        self, file: File, start: int, end: int, retrier: Retrier
     ) -> AbstractContextManager[Stream]:
-        return local.reading(self._path(file.name, "read"), file.tag, start, end, effort)
+        return local.reading(self._path(file.name, "read"), file.tag, start, end, retrier)
 
     def put(
-        self, name: str, chunks: Iterable[bytes | memoryview], most: int, effort: Effort
+        self, name: str, chunks: Iterable[bytes | memoryview], most: int, retrier: Retrier
     ) -> None:
         path = self._path(name, "write")
-        pieces = bounded(chunks, most, repr(str(path)), effort)
+        pieces = bounded(chunks, most, repr(str(path)), retrier)
         with self._draft(path, pieces) as draft, _explained("write", path):
             draft.replace(path)
         self._sync(path.parent)
 
-    def create(self, name: str, data: bytes, effort: Effort) -> bool:
+    def create(self, name: str, data: bytes, retrier: Retrier) -> bool:
         path = self._path(name, "write")
-        pieces = bounded([data], len(data), repr(str(path)), effort)
+        pieces = bounded([data], len(data), repr(str(path)), retrier)
         with self._draft(path, pieces) as draft, _explained("write", path):
             has_them = _claim(draft, path, data)
         self._sync(path.parent)  # Even for another's file, since the caller will build on it.
         return has_them
 
-    def delete(self, names: Iterable[str], effort: Effort) -> None:
+    def delete(self, names: Iterable[str], retrier: Retrier) -> None:
         paths = [self._path(name, "delete") for name in names]
         for path in paths:
-            effort.pause(0)
+            retrier.pause(0)
             with _explained("delete", path), _unless_absent(), suppress(IsADirectoryError):
                 path.unlink()
         for folder in {path.parent for path in paths}:

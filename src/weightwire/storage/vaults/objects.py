@@ -11,11 +11,18 @@ from typing import TYPE_CHECKING, TypeVar
 from weightwire.errors import InvalidInput, Unauthorized, WeightwireError
 from weightwire.memory.lanes import run_lanes
 from weightwire.storage.base import File, Stream
-from weightwire.storage.bucket import Bucket, is_directory, require_packages, require_unforked
-from weightwire.storage.clouds import Amazon, Store
-from weightwire.storage.effort import Effort, Transient
-from weightwire.storage.objects import Ranges, split_uri
-from weightwire.storage.refusals import Refused
+from weightwire.storage.objects.bucket import (
+    Bucket,
+    is_directory,
+    require_packages,
+    require_unforked,
+)
+from weightwire.storage.objects.clouds.amazon import Amazon
+from weightwire.storage.objects.clouds.base import Store
+from weightwire.storage.objects.place import split_uri
+from weightwire.storage.objects.ranges import Ranges
+from weightwire.storage.objects.refusals import Refused
+from weightwire.storage.retrier import Retrier, Transient
 from weightwire.storage.vaults.base import Entry, Vault
 from weightwire.storage.vaults.checks import bounded, require_name, too_large
 from weightwire.storage.vaults.uploads import upload
@@ -47,58 +54,58 @@ class ObjectVault(Vault):
         self._connected: tuple[Bucket, Ranges] | None = None
         self._obeys_conditions = False  # Whether it has been seen to.
 
-    def list(self, folder: str, effort: Effort) -> list[Entry]:
+    def list(self, folder: str, retrier: Retrier) -> list[Entry]:
         folder = folder.removesuffix("/")
         below = f"{self._key(folder)}/" if folder else self._prefix
-        listed = self._bucket.ask(lambda store: store.list(below or None).collect(), effort)
+        listed = self._bucket.ask(lambda store: store.list(below or None).collect(), retrier)
         found = {meta["path"]: meta for meta in listed if meta["path"].startswith(below)}
-        files = self._bucket.files(found.values(), self._prefix, {}, effort)
+        files = self._bucket.files(found.values(), self._prefix, {}, retrier)
         return sorted(
             Entry(file, found[self._prefix + name]["last_modified"].timestamp())
             for name, file in files.items()
             if file
         )
 
-    def folders(self, effort: Effort) -> tuple[str, ...]:
-        top = self._bucket.ask(lambda s: s.list_with_delimiter(self._prefix or None), effort)
+    def folders(self, retrier: Retrier) -> tuple[str, ...]:
+        top = self._bucket.ask(lambda s: s.list_with_delimiter(self._prefix or None), retrier)
         return tuple(sorted(path.removeprefix(self._prefix) for path in top["common_prefixes"]))
 
-    def get(self, name: str, max_bytes: int, effort: Effort) -> bytes | None:
+    def get(self, name: str, max_bytes: int, retrier: Retrier) -> bytes | None:
         def content(reply: "GetResult") -> bytes:
             if reply.meta["size"] > max_bytes:
                 raise too_large(self._shown(name), max_bytes)
             return bytes(reply.bytes())
 
-        return self._get(name, content, effort)
+        return self._get(name, content, retrier)
 
-    def find(self, name: str, effort: Effort) -> File | None:
+    def find(self, name: str, retrier: Retrier) -> File | None:
         with suppress(Unauthorized):
-            if file := self._bucket.head(self._key(name), name, effort):
+            if file := self._bucket.head(self._key(name), name, retrier):
                 return file
         # Only the reply to a GET says what is absent, or why it is refused.
-        return self._get(name, lambda reply: self._bucket.file(name, reply.meta), effort)
+        return self._get(name, lambda reply: self._bucket.file(name, reply.meta), retrier)
 
     def reading(
-        self, file: File, start: int, end: int, effort: Effort
+        self, file: File, start: int, end: int, retrier: Retrier
     ) -> AbstractContextManager[Stream]:
         _, ranges = self._connect()
         self._note_latency(ranges.latency)
-        return ranges.reading(file._replace(name=self._key(file.name)), start, end, effort)
+        return ranges.reading(file._replace(name=self._key(file.name)), start, end, retrier)
 
     def put(
-        self, name: str, chunks: Iterable[bytes | memoryview], most: int, effort: Effort
+        self, name: str, chunks: Iterable[bytes | memoryview], most: int, retrier: Retrier
     ) -> None:
-        key, pieces = self._key(name), bounded(chunks, most, self._shown(name), effort)
-        upload(self._bucket, key, pieces, most, effort)
+        key, pieces = self._key(name), bounded(chunks, most, self._shown(name), retrier)
+        upload(self._bucket, key, pieces, most, retrier)
 
-    def create(self, name: str, data: bytes, effort: Effort) -> bool:
+    def create(self, name: str, data: bytes, retrier: Retrier) -> bool:
         def compare() -> bool | None:
             return self._get(
-                name, lambda it: it.meta["size"] == len(data) and bytes(it.bytes()) == data, effort
+                name, lambda it: it.meta["size"] == len(data) and bytes(it.bytes()) == data, retrier
             )
 
         def attempt(silence: float) -> bool:
-            if self._put_if_absent(name, data, effort, silence):
+            if self._put_if_absent(name, data, retrier, silence):
                 return True
             # It may be ours, from an attempt whose reply was lost.
             if (is_same := compare()) is None:
@@ -109,22 +116,22 @@ class ObjectVault(Vault):
             with suppress(Unauthorized):  # Then the write has the better message.
                 if (is_same := compare()) is not None:
                     return is_same
-        if not self._bucket.keep_trying(self._shown(name), attempt, effort, "write"):
+        if not self._bucket.keep_trying(self._shown(name), attempt, retrier, "write"):
             return False
-        self._require_conditions(name, data, effort)
+        self._require_conditions(name, data, retrier)
         return True
 
-    def delete(self, names: Iterable[str], effort: Effort) -> None:
+    def delete(self, names: Iterable[str], retrier: Retrier) -> None:
         def attempt(batch: tuple[str, ...], silence: float) -> None:
             try:
-                bucket.delete(batch, effort, silence)
+                bucket.delete(batch, retrier, silence)
             except Refused as refusal:
                 if not refusal.is_absence:
                     raise
 
         def delete(batch: tuple[str, ...]) -> None:
             what = repr(bucket.root + batch[0]) if len(batch) == 1 else f"files in {self.uri!r}"
-            bucket.keep_trying(what, partial(attempt, batch), effort, "delete")
+            bucket.keep_trying(what, partial(attempt, batch), retrier, "delete")
 
         if keys := tuple(map(self._key, names)):
             step = (bucket := self._bucket).cloud.deletes_at_once
@@ -156,7 +163,7 @@ class ObjectVault(Vault):
     def _note_latency(self, seconds: float) -> None:
         self.latency = min(self.latency or seconds, seconds or self.latency)
 
-    def _get(self, name: str, take: Callable[["GetResult"], _T], effort: Effort) -> _T | None:
+    def _get(self, name: str, take: Callable[["GetResult"], _T], retrier: Retrier) -> _T | None:
         key, bucket = self._key(name), self._bucket
 
         def question(store: Store) -> _T | None:
@@ -171,20 +178,20 @@ class ObjectVault(Vault):
 
         def attempt(silence: float) -> _T | None:
             try:
-                return bucket.once(question, effort, silence)
+                return bucket.once(question, retrier, silence)
             except Refused as refusal:
                 may_hide = isinstance(bucket.cloud, Amazon) and refusal.code == "AccessDenied"
-                if refusal.is_absence or (may_hide and not self._is_listed(name, effort)):
+                if refusal.is_absence or (may_hide and not self._is_listed(name, retrier)):
                     return None
                 raise
 
-        return bucket.keep_trying(self._shown(name), attempt, effort)
+        return bucket.keep_trying(self._shown(name), attempt, retrier)
 
-    def _is_listed(self, name: str, effort: Effort) -> bool:
+    def _is_listed(self, name: str, retrier: Retrier) -> bool:
         """S3 refuses what is absent unless the whole bucket may be listed. A prefix still may."""
         folder = (key := self._key(name)).rpartition("/")[0]
         try:
-            found = self._bucket.ask(lambda s: s.list_with_delimiter(folder or None), effort)
+            found = self._bucket.ask(lambda s: s.list_with_delimiter(folder or None), retrier)
         except Unauthorized:
             raise Unauthorized(
                 f"{self._shown(name)} is refused (403 AccessDenied), which is also S3's answer "
@@ -193,10 +200,12 @@ class ObjectVault(Vault):
             ) from None
         return any(meta["path"] == key for meta in found["objects"])
 
-    def _put_if_absent(self, name: str, data: bytes, effort: Effort, silence: float) -> bool:
+    def _put_if_absent(self, name: str, data: bytes, retrier: Retrier, silence: float) -> bool:
         key = self._key(name)
         try:
-            self._bucket.once(lambda s: s.put(key, data, mode="create"), effort, silence, len(data))
+            self._bucket.once(
+                lambda s: s.put(key, data, mode="create"), retrier, silence, len(data)
+            )
         except Refused as refusal:
             if refusal.status == 501:
                 raise self._unconditional("rejects") from None
@@ -206,16 +215,16 @@ class ObjectVault(Vault):
             return False
         return True
 
-    def _require_conditions(self, name: str, data: bytes, effort: Effort) -> None:
+    def _require_conditions(self, name: str, data: bytes, retrier: Retrier) -> None:
         """Repeat a write that has succeeded, which must then be refused."""
-        again = partial(self._put_if_absent, name, data, effort)
+        again = partial(self._put_if_absent, name, data, retrier)
         for _ in range(2):  # Somebody may have deleted it in between.
             if self._obeys_conditions:
                 return
-            self._bucket.keep_trying(self._shown(name), again, effort, "write")
+            self._bucket.keep_trying(self._shown(name), again, retrier, "write")
         if not self._obeys_conditions:
             with suppress(WeightwireError):  # Left there, it would make the next try look good.
-                self.delete([name], effort)
+                self.delete([name], retrier)
             raise self._unconditional("ignores")
 
     def _unconditional(self, does: str) -> InvalidInput:

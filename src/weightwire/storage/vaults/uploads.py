@@ -8,9 +8,9 @@ from concurrent.futures import wait
 from contextlib import ExitStack
 
 from weightwire.errors import Unavailable
-from weightwire.storage.bucket import Bucket, started
-from weightwire.storage.effort import Effort, Transient
-from weightwire.storage.refusals import Refused, explain
+from weightwire.storage.objects.bucket import Bucket, started
+from weightwire.storage.objects.refusals import Refused, explain
+from weightwire.storage.retrier import Retrier, Transient
 
 _LEAST_PART_BYTES = 8 << 20
 _LARGEST_PART_BYTES = 4000 << 20  # Azure's limit, which is the lowest.
@@ -25,7 +25,7 @@ def part_bytes(most: int) -> int:
 
 
 def upload(
-    bucket: Bucket, key: str, pieces: Iterable[memoryview], most: int, effort: Effort
+    bucket: Bucket, key: str, pieces: Iterable[memoryview], most: int, retrier: Retrier
 ) -> None:
     """`pieces` is run on this thread, and what it raises passes through."""
     what, size = repr(bucket.root + key), part_bytes(most)
@@ -34,33 +34,33 @@ def upload(
     if second := next(parts, None):
         ready.append(second)
         del second
-        _upload_parts(bucket, key, ready, parts, effort)
+        _upload_parts(bucket, key, ready, parts, retrier)
         return
 
     def attempt(silence: float) -> None:
         data = ready[0]
-        bucket.once(lambda s: s.put(key, data, use_multipart=False), effort, silence, len(data))
+        bucket.once(lambda s: s.put(key, data, use_multipart=False), retrier, silence, len(data))
 
-    bucket.keep_trying(what, attempt, effort, "write")
+    bucket.keep_trying(what, attempt, retrier, "write")
 
 
 def _upload_parts(
-    bucket: Bucket, key: str, ready: deque[bytearray], rest: Iterator[bytearray], effort: Effort
+    bucket: Bucket, key: str, ready: deque[bytearray], rest: Iterator[bytearray], retrier: Retrier
 ) -> None:
     """obstore offers no call for one part, so it is obstore that repeats those, and aborts."""
     what, size = repr(bucket.root + key), len(ready[0])
 
     def begin(silence: float) -> _Upload:
         """Until a part is taken, all of it can be tried again."""
-        upload = _Upload(bucket, key, size, effort, silence)
+        upload = _Upload(bucket, key, size, retrier, silence)
         stack.callback(upload.abandon)
         if not upload.wants_more():
-            bucket.outcome(upload.call, effort)
+            bucket.outcome(upload.call, retrier)
         return upload
 
     def finish(_: float) -> None:
         try:
-            bucket.outcome(upload.call, effort)
+            bucket.outcome(upload.call, retrier)
         except Refused as refusal:
             raise explain(refusal, bucket.cloud, what, "write") from None
         except Transient as failure:
@@ -70,14 +70,14 @@ def _upload_parts(
             ) from None
 
     with ExitStack() as stack:
-        upload = bucket.keep_trying(what, begin, effort, "write")
+        upload = bucket.keep_trying(what, begin, retrier, "write")
         while part := ready.popleft() if ready else next(rest, None):
             upload.give(part)
             if not upload.wants_more():
                 break
         else:
             upload.give(None)
-        bucket.keep_trying(what, finish, effort, "write")
+        bucket.keep_trying(what, finish, retrier, "write")
 
 
 class _Abandoned(Unavailable):
@@ -87,10 +87,12 @@ class _Abandoned(Unavailable):
 class _Upload:
     """obstore's call, on a thread of its own, which is handed each part once it asks for one."""
 
-    def __init__(self, bucket: Bucket, key: str, size: int, effort: Effort, silence: float) -> None:
-        self._effort, self._woken = effort, threading.Event()
+    def __init__(
+        self, bucket: Bucket, key: str, size: int, retrier: Retrier, silence: float
+    ) -> None:
+        self._retrier, self._woken = retrier, threading.Event()
         self._given: queue.SimpleQueue[bytearray | _Abandoned | None] = queue.SimpleQueue()
-        store = bucket.cloud.store(silence, size, max(effort.patience, 0.1))
+        store = bucket.cloud.store(silence, size, max(retrier.patience, 0.1))
         self.call = started(
             lambda: store.put(
                 key,
@@ -104,7 +106,7 @@ class _Upload:
 
     def wants_more(self) -> bool:
         """False once it has failed."""
-        self._effort.wait_for(self._woken)
+        self._retrier.wait_for(self._woken)
         self._woken.clear()
         return not self.call.done()
 

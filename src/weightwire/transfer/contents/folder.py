@@ -11,11 +11,11 @@ from weightwire.memory.base import Memory
 from weightwire.memory.digests import Digests
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import storage_content
-from weightwire.storage.effort import Effort
-from weightwire.storage.folder import FolderPlace
-from weightwire.storage.inbox import Inbox, Spot
+from weightwire.storage.disk.folder import FolderPlace
+from weightwire.storage.fetching.destination import FolderDestination, Spot
 from weightwire.storage.names import Choice, catalog_of_files
-from weightwire.storage.origin import FilesOrigin
+from weightwire.storage.reading.origin import FilesOrigin
+from weightwire.storage.retrier import Retrier
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Folder:
     """What a pull needs to fill one."""
 
     path: Path  # Where the caller finds the files.
-    inbox: Inbox
+    destination: FolderDestination
     choice: Choice = field(default_factory=Choice)
     catalog: Manifest | None = None  # Where it is known without any source.
     sweeps: bool = False  # Whether what earlier versions have left there goes.
@@ -40,21 +40,21 @@ class Folder:
             return Spot(name, f"{version.model} {content}" if is_shared else content)
 
         root = storage.local_path(path, "a folder").absolute()
-        return cls(root, Inbox(root, locate), sweeps=True)
+        return cls(root, FolderDestination(root, locate), sweeps=True)
 
 
 def paths_in(folder: Path, manifest: Manifest) -> dict[str, Path]:
     return {name: folder / name for name in manifest.names}
 
 
-def in_place(place: FolderPlace) -> Inbox:
+def in_place(place: FolderPlace) -> FolderDestination:
     """Finds every file ready where it lies, unless it has changed since it was listed."""
 
     def locate(name: str, size: int, content: str) -> Spot:
         file = place.find(name)
         return Spot(name, "", ready=place.folder / name, stamp=file.tag if file else "?")
 
-    return Inbox(place.folder, locate, read_only=True)
+    return FolderDestination(place.folder, locate, read_only=True)
 
 
 def hold_folder(path: object) -> tuple[Path, Memory, Digests]:
@@ -62,7 +62,7 @@ def hold_folder(path: object) -> tuple[Path, Memory, Digests]:
     where = storage.local_path(path, "a folder")
     if not where.is_dir():
         raise InvalidInput(f"{str(where)!r} is not a folder: pass the one that has the files")
-    origin = FilesOrigin(place := FolderPlace(where), Effort(0, 0))
+    origin = FilesOrigin(place := FolderPlace(where), Retrier(0, 0))
     place.require_usable(list(origin.files.values()), Choice())
     catalog = catalog_of_files((file.name, file.size) for file in origin.files.values())
     wanted = Choice().of(catalog, repr(str(where)))

@@ -8,7 +8,7 @@ from typing import TypeVar
 from weightwire.errors import Unavailable, WeightwireError, detached
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.storage.archive.versions import Archive
-from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
+from weightwire.storage.retrier import UNANSWERED_SECONDS, Retrier
 from weightwire.transfer.node import Node
 
 log = logging.getLogger(__name__)
@@ -60,12 +60,12 @@ class VersionLookup:
         time.sleep(max(until - time.monotonic(), 0))
         return None
 
-    def ask_archive(self, call: Callable[[Archive, Effort], _T]) -> _T | None:
+    def ask_archive(self, call: Callable[[Archive, Retrier], _T]) -> _T | None:
         if (archive := self._node.archive) is None:
             return None
         stall = self._node.settings.stall_timeout
         try:
-            answer = call(archive, Effort(min(self._timeout, stall), stall, UNANSWERED_SECONDS))
+            answer = call(archive, Retrier(min(self._timeout, stall), stall, UNANSWERED_SECONDS))
         except WeightwireError as error:
             self.archive_failure = detached(error)
             warn_once(self._node, f"The archive was passed over. {error}.")

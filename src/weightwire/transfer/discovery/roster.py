@@ -65,7 +65,7 @@ class Roster:
         while True:
             ask = partial(self._find_few, self._tag)
             reply = lookup.ask_directory(ask, watches=True) or pb.FindReply()
-            commit = lookup.ask_archive(lambda archive, effort: archive.find(name, effort))
+            commit = lookup.ask_archive(lambda archive, retrier: archive.find(name, retrier))
             self._tag, listed = reply.tag, reply.version.record
             if commit and commit.content != listed.content and commit.stamp > listed.stamp:
                 reply.version.CopyFrom(pb.Version(record=commit.record))
@@ -85,7 +85,7 @@ class Roster:
                     "every rank publish it with the same `run`, and hold it until all have"
                 )
             if lookup.is_over:
-                if unsaved := lookup.ask_archive(lambda a, effort: a.unsaved_ranks(name, effort)):
+                if unsaved := lookup.ask_archive(lambda a, retrier: a.unsaved_ranks(name, retrier)):
                     raise Unavailable(
                         f"After {timeout:g} s, {show(name)} is not complete, as the archive lacks "
                         f"{show_ranks(unsaved)}: have every rank save it, with the same `run`"

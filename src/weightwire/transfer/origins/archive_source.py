@@ -25,7 +25,7 @@ from weightwire.storage.archive import records
 from weightwire.storage.archive.chain import Chain
 from weightwire.storage.archive.index import Index
 from weightwire.storage.archive.versions import Archive
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 from weightwire.transfer.deltas.patches import cut_from_blocks
 from weightwire.transfer.discovery.lookup import VersionLookup
 from weightwire.transfer.node import Node
@@ -43,22 +43,22 @@ class Archived(Outside):
     def __init__(
         self, node: Node, archive: Archive, commit: records.Commit, timeout: float
     ) -> None:
-        effort = partial(Effort, timeout, node.settings.stall_timeout)
+        retrier = partial(Retrier, timeout, node.settings.stall_timeout)
         self.record, self.catalog = (
             commit.record,
-            archive.catalog(commit.model, commit.parts, effort()),
+            archive.catalog(commit.model, commit.parts, retrier()),
         )
         scratch = BufferPool(max(node.settings.buffer_bytes // 4, 4 * _SCRATCH_BYTES), timeout or 1)
         lanes = node.settings.storage_connections if archive.vault.remote else _LOCAL_LANES
 
         def open_part(number: int, _: str) -> ArchiveSource:
             with _as_link():
-                return ArchiveSource(archive, commit, number, effort(), scratch, lanes)
+                return ArchiveSource(archive, commit, number, retrier(), scratch, lanes)
 
         alike: dict[str, list[int]] = {}
         for number, part in enumerate(commit.parts):
             alike.setdefault(part.content, []).append(number)
-        manifests = archive.manifests(commit.model, commit.parts, effort())
+        manifests = archive.manifests(commit.model, commit.parts, retrier())
         self.parts = [
             Part(manifests[ranks[0]], [(_who(commit, n), partial(open_part, n)) for n in ranks])
             for ranks in alike.values()
@@ -80,8 +80,8 @@ class ArchiveSearch:
             return None
         lookup = VersionLookup(self._node, self._timeout)
 
-        def find(archive: Archive, effort: Effort) -> Archived | None:
-            commit = known or archive.find(record.name, effort)
+        def find(archive: Archive, retrier: Retrier) -> Archived | None:
+            commit = known or archive.find(record.name, retrier)
             if commit is None or commit.content != record.content:
                 return None
             return Archived(self._node, archive, commit, self._timeout)
@@ -105,13 +105,13 @@ class ArchiveSource:
         archive: Archive,
         commit: records.Commit,
         number: int,
-        effort: Effort,
+        retrier: Retrier,
         scratch: BufferPool,
         lanes: int,
     ) -> None:
         part = commit.parts[number]
-        self._chain = Chain(archive, commit.model, part, effort)
-        self._effort, self._scratch, self._lock = effort, scratch, threading.Lock()
+        self._chain = Chain(archive, commit.model, part, retrier)
+        self._retrier, self._scratch, self._lock = retrier, scratch, threading.Lock()
         self.id, self.address, self.lanes = f"archive/{number}", archive.uri, lanes
         self.manifest, self.digest_kind = self._chain.top.manifest, self._chain.top.kind
         self.has_patches, self.latency, self.extra_bytes = part.has_delta, archive.vault.latency, 0
@@ -168,7 +168,7 @@ class ArchiveSource:
         return digest_runs(kind, runs)
 
     def abort(self) -> None:
-        self._effort.cancel()
+        self._retrier.cancel()
 
     def close(self) -> None:
         """The vault's connections are kept for the next step."""

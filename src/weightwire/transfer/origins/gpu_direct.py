@@ -10,9 +10,9 @@ import numpy as np
 from weightwire.layout.columns import Ints, distinct
 from weightwire.layout.slices import Selection
 from weightwire.memory.window import Window
-from weightwire.storage import cufile
-from weightwire.storage.direct import is_cached
-from weightwire.storage.stored import Stored
+from weightwire.storage.disk import cufile
+from weightwire.storage.disk.direct import is_cached
+from weightwire.storage.reading.stored import Stored
 from weightwire.transfer.reading.source import OutOfReach
 from weightwire.transport.channel import LinkError
 from weightwire.transport.nixl_files import FileReader

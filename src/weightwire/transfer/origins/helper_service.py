@@ -22,9 +22,9 @@ from weightwire.memory.digests import XXH3, digest_runs
 from weightwire.memory.window import Window
 from weightwire.protocol import greeting, selections
 from weightwire.protocol.peer_pb2 import Data, Open, Opened, Progress, Refusal, Reply, Request
-from weightwire.storage.cells import MAX_CELL_BYTES, Cells, Head
-from weightwire.storage.effort import Effort
-from weightwire.storage.stored import Stored
+from weightwire.storage.reading.cells import MAX_CELL_BYTES, Cells, Head
+from weightwire.storage.reading.stored import Stored
+from weightwire.storage.retrier import Retrier
 from weightwire.telemetry import metrics
 from weightwire.transfer.serving.relay import Relay
 from weightwire.transfer.serving.session import HolderContext, Refuse
@@ -177,17 +177,17 @@ class _HelperSession:
     def _read(self, stored: Stored, selection: Selection, keep_all: bool) -> None:
         settings, extents = self._shop.settings, stored.placement.extents(selection)
         stall = settings.stall_timeout
-        effort = Effort(_REFUSED_STALLS * stall, stall, _PATIENCE_STALLS * stall)
-        effort.obeys_for = settings.timeout
+        retrier = Retrier(_REFUSED_STALLS * stall, stall, _PATIENCE_STALLS * stall)
+        retrier.obeys_for = settings.timeout
         with self._shop.pool.borrow(False, self.portion_bytes) as buffer:
             everything = np.arange(len(extents.runs), dtype=np.int64)
             window = Window(Memory(stored.placement, []), extents, everything, buffer, 0)
             parts = [slice(0, len(everything))]
             read = partial(
-                stored.read, selection, window.runs, parts, effort, self._cells, keep_all=keep_all
+                stored.read, selection, window.runs, parts, retrier, self._cells, keep_all=keep_all
             )
             began = time.monotonic()
-            self.wait_for(read, settings.timeout, effort.cancel)
+            self.wait_for(read, settings.timeout, retrier.cancel)
             digests, lent = digest_runs(XXH3, window.runs), self._transport.one_sided
             waited = time.monotonic() - began
             data = Data(digests=digests.tobytes(), lent=lent, waited_seconds=waited)

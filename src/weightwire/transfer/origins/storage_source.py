@@ -18,10 +18,10 @@ from weightwire.memory.window import Window
 from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import storage_content
 from weightwire.protocol.peer_pb2 import Progress
-from weightwire.storage.cells import Head
-from weightwire.storage.direct import DirectReads
-from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
-from weightwire.storage.origin import Origin
+from weightwire.storage.disk.direct import DirectReads
+from weightwire.storage.reading.cells import Head
+from weightwire.storage.reading.origin import Origin
+from weightwire.storage.retrier import UNANSWERED_SECONDS, Retrier
 from weightwire.transfer.node import Node
 from weightwire.transfer.origins import gpu_direct
 from weightwire.transport.channel import LinkError
@@ -64,8 +64,8 @@ class StorageSource:
                 self._gpu_direct = gpu_direct.GpuDirect(self.stored, self.lanes)
         self.reaches_devices = self._gpu_direct is not None
         unanswered = None if self.stored.place.latency else UNANSWERED_SECONDS
-        self._effort = Effort(timeout, node.settings.stall_timeout, unanswered)
-        self._effort.direct = DirectReads(node.serving_pool)
+        self._retrier = Retrier(timeout, node.settings.stall_timeout, unanswered)
+        self._retrier.direct = DirectReads(node.serving_pool)
         self._cells, self._in_use = node.cells, ExitStack()
         self._in_use.enter_context(self._cells.in_use())
         self._head: Head | None = None
@@ -89,9 +89,9 @@ class StorageSource:
                 self._gpu_direct.read(selection, window)
             else:
                 self.stored.read(
-                    selection, window.runs, landing, self._effort, self._cells, keep_all=keep
+                    selection, window.runs, landing, self._retrier, self._cells, keep_all=keep
                 )
-        self.latency, self._effort.unanswered = self.stored.place.latency, self._effort.patience
+        self.latency, self._retrier.unanswered = self.stored.place.latency, self._retrier.patience
         return landing.finish()
 
     def await_bytes(self, selection: Selection) -> None:
@@ -99,10 +99,10 @@ class StorageSource:
 
     def digests(self, selection: Selection, kind: str) -> Digests:
         with self._as_link():
-            return self.stored.digests(selection, kind, self._effort, self._cells)
+            return self.stored.digests(selection, kind, self._retrier, self._cells)
 
     def abort(self) -> None:
-        self._effort.cancel()
+        self._retrier.cancel()
 
     def close(self) -> None:
         self._in_use.close()
@@ -117,7 +117,7 @@ class StorageSource:
                 if is_due:
                     yield
                     return
-            self._effort.pause(0)
+            self._retrier.pause(0)
         yield
 
     @contextmanager

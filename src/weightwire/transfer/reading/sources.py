@@ -23,7 +23,7 @@ from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record, Vers
 from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show, storage_content
 from weightwire.storage.archive.records import Damaged
-from weightwire.storage.origin import Origin
+from weightwire.storage.reading.origin import Origin
 from weightwire.telemetry import Stage, Stopwatch, metrics
 from weightwire.telemetry.vocabulary import Fallback
 from weightwire.transfer.discovery.roster import Roster

@@ -6,7 +6,7 @@ from dataclasses import replace
 from weightwire.errors import Conflict, Unauthorized
 from weightwire.protocol.coordinator_pb2 import AnnounceReply, Name, Record
 from weightwire.protocol.names import show
-from weightwire.storage.origin import Origin
+from weightwire.storage.reading.origin import Origin
 from weightwire.telemetry import Stopwatch
 from weightwire.transfer.node import Node
 from weightwire.transfer.reading.sources import Sources

@@ -18,11 +18,11 @@ from weightwire.layout.manifest import Manifest
 from weightwire.memory.arena import allocate_for
 from weightwire.memory.digests import XXH3
 from weightwire.memory.host import ADDRESS_SPACE
-from weightwire.storage import safetensors
 from weightwire.storage.archive.records import Commit
 from weightwire.storage.archive.versions import Archive
-from weightwire.storage.effort import Effort
-from weightwire.storage.listing import INDEX, SINGLE
+from weightwire.storage.reading import safetensors
+from weightwire.storage.reading.listing import INDEX, SINGLE
+from weightwire.storage.retrier import Retrier
 from weightwire.storage.vaults import open_vault
 from weightwire.telemetry import Stopwatch
 from weightwire.transfer.node import Node
@@ -46,7 +46,7 @@ def export(
 ) -> list[str]:
     """Returns the files that it wrote. A config that is already in the folder stays."""
     timeout, vault = node.settings.timeout, open_vault(folder)
-    effort, config = Effort(timeout, timeout), _config_of(commit, folder)
+    retrier, config = Retrier(timeout, timeout), _config_of(commit, folder)
     (origin := Archived(node, archive, commit, timeout)).stands_alone = True
     catalog = origin.catalog
     wanted = catalog.untied(ints(_rows_to_write(catalog, bool(config.get("tie_word_embeddings")))))
@@ -55,7 +55,7 @@ def export(
     names, written = names if names[1:] else [SINGLE], list[str]()
 
     def put(name: str, chunks: Iterator[bytes | memoryview], size: int) -> None:
-        vault.put(name, chunks, size, effort)
+        vault.put(name, chunks, size, retrier)
         written.append(name)
 
     try:
@@ -80,7 +80,9 @@ def export(
             text = json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"
             put(name, iter([text]), len(text))
     except BaseException:
-        vault.delete(written, effort)  # Half a checkpoint would only be in the way of the next try.
+        vault.delete(
+            written, retrier
+        )  # Half a checkpoint would only be in the way of the next try.
         raise
     return written
 

@@ -11,12 +11,12 @@ from weightwire.fabric.machine import network_id
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import checked_name, show
 from weightwire.storage.base import File
-from weightwire.storage.cache import Cache
-from weightwire.storage.folder import FolderPlace
-from weightwire.storage.hub import HubPlace
-from weightwire.storage.inbox import Inbox, Spot
+from weightwire.storage.disk.folder import FolderPlace
+from weightwire.storage.fetching.cache import Cache
+from weightwire.storage.fetching.destination import FolderDestination, Spot
+from weightwire.storage.hub.place import HubPlace
 from weightwire.storage.names import FILES, Choice
-from weightwire.storage.origin import FilesOrigin
+from weightwire.storage.reading.origin import FilesOrigin
 from weightwire.telemetry import Operation
 from weightwire.transfer.contents.folder import Folder, in_place
 from weightwire.transfer.holding import Holding
@@ -32,7 +32,7 @@ def pin_files(node: Node, uri: object, revision: object, timeout: float) -> File
     # A peer with the commit knows better than part of it does.
     if isinstance(place, HubPlace) and not place.is_whole and _is_held(node, origin, place.commit):
         place.leave_to_peers()
-        return FilesOrigin(place, reach.first_effort())
+        return FilesOrigin(place, reach.first_retrier())
     return origin
 
 
@@ -66,7 +66,7 @@ def fetch(
             folder = Folder(place.folder, in_place(place))
         elif to is not None:
             _require_apart(origin, to)
-            folder = Folder(to, Inbox(to, locate), sweeps=place.is_whole)
+            folder = Folder(to, FolderDestination(to, locate), sweeps=place.is_whole)
         elif (
             isinstance(place, HubPlace)
             and not only_own_cache
@@ -76,7 +76,9 @@ def fetch(
         else:
             lease = (cache := Cache(node.settings)).enter(name.model, name.version)
             on_failure.callback(lease.close)
-            folder = Folder(lease.path, Inbox(lease.path, locate), on_release=lease.close)
+            folder = Folder(
+                lease.path, FolderDestination(lease.path, locate), on_release=lease.close
+            )
             try_origin = partial(_try_origin, node, origin, wanted, options.timeout)
             folder.make_room = partial(cache.reserve, lease, before_evicting=try_origin)
             if isinstance(place, HubPlace):
@@ -98,7 +100,7 @@ def _try_origin(node: Node, origin: FilesOrigin, wanted: list[File], timeout: fl
     """A place may list what it then refuses, and nothing should be evicted for that."""
     largest = max(wanted, key=lambda file: file.size, default=None)
     if largest is not None and largest.size and not _is_held(node, origin, origin.version):
-        origin.place.read(largest, 0, 1, node.reach(timeout).first_effort())
+        origin.place.read(largest, 0, 1, node.reach(timeout).first_retrier())
 
 
 def _require_apart(origin: FilesOrigin, to: Path) -> None:
@@ -119,9 +121,9 @@ def _in_hub_cache(place: HubPlace, files: Mapping[str, File], wanted: list[File]
     for file in wanted:
         if place.copy_of(file) is None:
             place.cache.keep_edits(place.commit, place.prefix + file.name)
-    inbox = Inbox(place.cache.root, partial(_hub_spot, place, files))
+    destination = FolderDestination(place.cache.root, partial(_hub_spot, place, files))
     remember = partial(place.remember, in_hub_cache=True, fetched=wanted)
-    return Folder(snapshots / place.commit / place.prefix, inbox, on_install=remember)
+    return Folder(snapshots / place.commit / place.prefix, destination, on_install=remember)
 
 
 def _plain_spot(

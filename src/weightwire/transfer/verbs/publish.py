@@ -184,7 +184,7 @@ def _consult_archive(node: Node, offer: Offer) -> int:
         return 0
     name, rank = offer.record.name, offer.rank
     commit, tombstone = VersionLookup(node, node.settings.timeout).ask_archive(
-        lambda _, effort: (archive.find(name, effort), archive.tombstone(name, effort))
+        lambda _, retrier: (archive.find(name, retrier), archive.tombstone(name, retrier))
     ) or (None, None)
     attempts = (0, 0) if rank is None else node.count_attempt(name, rank)
     offer.provenance = offer.provenance._replace(tombstone=tombstone, attempts=attempts)

@@ -20,7 +20,7 @@ from weightwire.memory.digests import XXH3
 from weightwire.memory.window import digest_blocks
 from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import show
-from weightwire.storage.origin import Origin
+from weightwire.storage.reading.origin import Origin
 from weightwire.telemetry import Operation
 from weightwire.transfer.contents import aliasing, claims
 from weightwire.transfer.contents.folder import Folder, paths_in

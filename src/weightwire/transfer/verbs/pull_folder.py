@@ -7,7 +7,7 @@ from weightwire.layout.catalog import needs_of
 from weightwire.layout.ledger import Ledger
 from weightwire.memory.digests import XXH3
 from weightwire.protocol.names import show
-from weightwire.storage.listing import INDEX, require_indexed_files
+from weightwire.storage.reading.listing import INDEX, require_indexed_files
 from weightwire.transfer.contents import claims
 from weightwire.transfer.contents.folder import Folder
 from weightwire.transfer.origins.storage_source import is_in_storage
@@ -21,15 +21,15 @@ from weightwire.transfer.verbs.pull_job import PullJob
 class FolderPull(PullJob):
     def run(self, folder: Folder) -> tuple[Fill, Offer | None]:
         """The lock comes before the seat, or its holder might follow one who waits for it."""
-        node, sources, inbox, timeout = (
+        node, sources, destination, timeout = (
             self._node,
             self._sources,
-            folder.inbox,
+            folder.destination,
             self._options.timeout,
         )
         serve = self._will_serve()
         with (
-            inbox.locked(node.settings.name, timeout),
+            destination.locked(node.settings.name, timeout),
             node.relaying(sources.relay) if serve else nullcontext(),
         ):
             self._clock.switch("planning")
@@ -41,17 +41,19 @@ class FolderPull(PullJob):
                 fetch(fill, sources, is_main=True)
                 self._require_unspoiled()
                 with self._clock.during("digests"):
-                    inbox.require_hashes()
+                    destination.require_hashes()
             sources.close()
             name, catalog = sources.record.name, fill.needs.catalog
             if is_in_storage(sources.record) and INDEX in fill.memory.manifest.row_of:
-                require_indexed_files(repr(name.model), catalog.row_of, inbox.read)
+                require_indexed_files(repr(name.model), catalog.row_of, destination.read)
             self._clock.switch("publication")
-            claims.release_offers_of_files(inbox.replaced, inbox.held if serve else set(), timeout)
+            claims.release_offers_of_files(
+                destination.replaced, destination.held if serve else set(), timeout
+            )
             self._clock.switch("apply")
-            inbox.install()
+            destination.install()
             if folder.sweeps:
-                inbox.sweep(name.model, catalog, folder.choice)
+                destination.sweep(name.model, catalog, folder.choice)
             folder.on_install()
             if self._offer is not None:
                 self._offer.on_release = folder.on_release
@@ -76,9 +78,9 @@ class FolderPull(PullJob):
         with self._clock.during("staging"):
             folder.make_room(dict(zip(wanted.names, wanted.own_bytes.tolist(), strict=True)))
             content = sources.record.content
-            memory, blocks, digests = folder.inbox.open(wanted, content, digest_all=serve)
+            memory, blocks, digests = folder.destination.open(wanted, content, digest_all=serve)
         fill = Fill(memory, self._node.pool)
-        fill.keeps_digests, fill.on_digests = True, folder.inbox.note
+        fill.keeps_digests, fill.on_digests = True, folder.destination.note
         fill.want(Ledger(needs_of(wanted, catalog, False, False)))
         fill.keep(blocks, digests)
         if serve:

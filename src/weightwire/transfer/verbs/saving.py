@@ -18,7 +18,7 @@ from weightwire.storage.archive.committing import Committer
 from weightwire.storage.archive.records import Commit
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.archive.writing import Shards, Step, fingerprint_of, write_part
-from weightwire.storage.effort import Effort
+from weightwire.storage.retrier import Retrier
 from weightwire.telemetry import Operation
 from weightwire.transfer.deltas.snapshots import SnapshotPatches
 from weightwire.transfer.discovery.lookup import VersionLookup, warn_once
@@ -36,20 +36,20 @@ def save(node: Node, offer: Offer, clock: Operation) -> None:
         )
     _require_fit(offer)
     record, rank, model = offer.record, offer.rank, offer.record.name.model
-    effort = Effort(node.settings.timeout, node.settings.stall_timeout)
+    retrier = Retrier(node.settings.timeout, node.settings.stall_timeout)
     number, world_size = (0, 1) if rank is None else (rank.number, rank.world_size)
     run = uuid.uuid4().hex if rank is None else rank.run
     draft = _draft_of(offer, keys.data_folder(record.name, run))
-    committer = Committer(archive, draft, number, world_size, run, effort)
+    committer = Committer(archive, draft, number, world_size, run, retrier)
     if committer.is_done():
         return
     shards = Shards(offer.memory, offer.digests, offer.content, node.pool)
-    for step in (_step_of(node, archive, offer, effort), None):
+    for step in (_step_of(node, archive, offer, retrier), None):
         with clock.during("wire"):
-            part = write_part(archive, model, f"{draft.folder}/{number:05}", shards, step, effort)
-        _require_name(node, archive, offer, effort)
+            part = write_part(archive, model, f"{draft.folder}/{number:05}", shards, step, retrier)
+        _require_name(node, archive, offer, retrier)
         committer.mark(replace(draft, parts=[part]))
-        if step is None or part.is_whole or archive.find(step.commit.name, effort) == step.commit:
+        if step is None or part.is_whole or archive.find(step.commit.name, retrier) == step.commit:
             break  # Or else its base has just been pruned.
     clock.facts |= {"nbytes": offer.memory.manifest.nbytes, "wire_bytes": part.stored_bytes}
     known = [] if rank is None else [share.content for share in offer.record.shares]
@@ -77,7 +77,7 @@ def _require_fit(offer: Offer) -> None:
         )
 
 
-def _require_name(node: Node, archive: Archive, offer: Offer, effort: Effort) -> None:
+def _require_name(node: Node, archive: Archive, offer: Offer, retrier: Retrier) -> None:
     """A save that is late must not bring back a version that has been retired."""
     name, before = offer.record.name, offer.provenance.tombstone
     ask = TallyRequest(claim=offer.claim, count=0)
@@ -85,7 +85,7 @@ def _require_name(node: Node, archive: Archive, offer: Offer, effort: Effort) ->
         lambda *_: node.directory.tally(ask, 0), watches=False, lists=True
     )
     is_lost = offer.lost_name or (tally is not None and tally.retired)
-    if is_lost or (before is not None and archive.tombstone(name, effort) not in (before, b"")):
+    if is_lost or (before is not None and archive.tombstone(name, retrier) not in (before, b"")):
         raise Conflict(f"Since it was published, {show(name)} was retired: publish it again")
 
 
@@ -110,7 +110,7 @@ def _draft_of(offer: Offer, folder: str) -> Commit:
     )
 
 
-def _step_of(node: Node, archive: Archive, offer: Offer, effort: Effort) -> Step | None:
+def _step_of(node: Node, archive: Archive, offer: Offer, retrier: Retrier) -> Step | None:
     """Only if the archive has the very bytes that the delta starts from."""
     patches, manifest = offer.patches, offer.memory.manifest
     if not isinstance(patches, SnapshotPatches) or patches.base_manifest != manifest:
@@ -118,7 +118,7 @@ def _step_of(node: Node, archive: Archive, offer: Offer, effort: Effort) -> Step
     ours = offer.record.name
     name = Name(model=ours.model, version=patches.base_version, variant=ours.variant)
     try:
-        commit = archive.find(name, effort)
+        commit = archive.find(name, retrier)
     except InvalidInput:  # A damaged base is no reason to lose this version too.
         return None
     if commit is None:

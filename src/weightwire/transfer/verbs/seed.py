@@ -15,12 +15,12 @@ from weightwire.memory.lanes import run_lanes, usable_cores
 from weightwire.memory.mapped import MappedFile
 from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import checked_name, storage_content
-from weightwire.storage import local
 from weightwire.storage.base import File, Place, Stream
-from weightwire.storage.effort import Effort
+from weightwire.storage.disk import local
 from weightwire.storage.names import Choice
-from weightwire.storage.origin import FilesOrigin, Origin
-from weightwire.storage.stored import Stored
+from weightwire.storage.reading.origin import FilesOrigin, Origin
+from weightwire.storage.reading.stored import Stored
+from weightwire.storage.retrier import Retrier
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node
 from weightwire.transfer.results import operation
@@ -60,15 +60,15 @@ class _Held(Place):
     def everything(self) -> Mapping[str, File]:
         return self._files
 
-    def require_access(self, file: File, effort: Effort) -> None:
+    def require_access(self, file: File, retrier: Retrier) -> None:
         if file.name not in self.mapped:
             raise _LeftOut(f"{file.name!r} is left out by --include or --exclude")
 
     def reading(
-        self, file: File, start: int, end: int, effort: Effort
+        self, file: File, start: int, end: int, retrier: Retrier
     ) -> AbstractContextManager[Stream]:
         return local.reading(
-            self.mapped[file.name].path, self._stamps[file.name], start, end, effort
+            self.mapped[file.name].path, self._stamps[file.name], start, end, retrier
         )
 
 
@@ -87,11 +87,11 @@ def seed(node: Node, origin: FilesOrigin, choice: Choice) -> tuple[Holding, Name
 
 def _offer_tensors(node: Node, origin: FilesOrigin, files: Offer) -> Name | None:
     """`None` where the files are no safetensors checkpoint. A damaged one is an error."""
-    place, effort = _Held(origin, files), Effort(0, 0)
+    place, retrier = _Held(origin, files), Retrier(0, 0)
     try:
         if not any(".safetensors" in name and "/" not in name for name in place.mapped):
             raise _LeftOut("it has no safetensors file at its top")
-        stored = (checkpoint := Origin(place, effort)).open()
+        stored = (checkpoint := Origin(place, retrier)).open()
     except _LeftOut as error:
         log.warning("Serving %r only as files, for %s.", origin.model, error)
         return None
@@ -109,10 +109,10 @@ def _offer_tensors(node: Node, origin: FilesOrigin, files: Offer) -> Name | None
 
 
 def _digests(stored: Stored) -> Digests:
-    digests, effort = np.empty(len(stored.manifest.blocks), dtype=np.uint64), Effort(0, 0)
+    digests, retrier = np.empty(len(stored.manifest.blocks), dtype=np.uint64), Retrier(0, 0)
 
     def digest(batch: slice) -> None:
-        digests[batch] = stored.digests(batch, XXH3, effort)
+        digests[batch] = stored.digests(batch, XXH3, retrier)
 
     steps = batches(stored.manifest.blocks.length, _DIGEST_STEP_BYTES)
     run_lanes(steps, digest, min(2 * usable_cores(), _MAX_DIGEST_LANES))

@@ -22,7 +22,7 @@ from weightwire.memory.digests import SUM64, XXH3
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.names import show
 from weightwire.settings import parse_device
-from weightwire.storage.origin import Origin
+from weightwire.storage.reading.origin import Origin
 from weightwire.transfer.node import Node
 from weightwire.transfer.reading.fill import Fill
 from weightwire.transfer.reading.lanes import fetch

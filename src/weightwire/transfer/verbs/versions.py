@@ -5,7 +5,7 @@ from dataclasses import replace
 from weightwire.errors import Unavailable
 from weightwire.protocol.coordinator_pb2 import Name, Version
 from weightwire.protocol.directory_client import DirectoryClient
-from weightwire.storage.effort import UNANSWERED_SECONDS, Effort
+from weightwire.storage.retrier import UNANSWERED_SECONDS, Retrier
 from weightwire.transfer.discovery.lookup import (
     VersionLookup,
     may_go_without_coordinator,
@@ -21,7 +21,7 @@ def list_versions(node: Node, model: str) -> list[VersionInfo]:
         lambda _, patience: node.directory.list(model, patience), watches=False, lists=True
     )
     versions = [version for version in listed or () if not version.record.name.variant]
-    commits = [] if node.archive is None else node.archive.versions(model, _effort_of(node))
+    commits = [] if node.archive is None else node.archive.versions(model, _retrier_of(node))
     whole = {v.record.name.version: v for v in versions if not v.missing_ranks}
     archived, variants = set[str](), dict[str, set[str]]()
     for commit in commits:
@@ -46,7 +46,7 @@ def retire(node: Node, name: Name) -> None:
     if node.archive is not None:
         if isinstance(node.directory, DirectoryClient):
             node.directory.require_publish(name.model)
-        node.archive.retire(name.model, name.version, _effort_of(node))
+        node.archive.retire(name.model, name.version, _retrier_of(node))
     if not may_go_without_coordinator(node):
         return node.directory.retire(name.model, name.version, node.settings.timeout)
     try:
@@ -56,5 +56,5 @@ def retire(node: Node, name: Name) -> None:
         warn_once(node, f"{error}. Going on with the archive alone.")
 
 
-def _effort_of(node: Node) -> Effort:
-    return Effort(node.settings.timeout, node.settings.stall_timeout, UNANSWERED_SECONDS)
+def _retrier_of(node: Node) -> Retrier:
+    return Retrier(node.settings.timeout, node.settings.stall_timeout, UNANSWERED_SECONDS)

@@ -19,7 +19,7 @@ def wait_for_version(node: Node, model: str, after: str, timeout: float) -> str:
         nonlocal stamp
         ask = partial(node.directory.next, model, after, stamp)
         reply = lookup.ask_directory(ask, watches=watches, lists=True) or NextReply()
-        commits = lookup.ask_archive(lambda archive, effort: archive.versions(model, effort))
+        commits = lookup.ask_archive(lambda archive, retrier: archive.versions(model, retrier))
         archived = [commit for commit in commits or () if not commit.variant]
         stamp = stamp or reply.after_stamp
         stamp = stamp or next((each.stamp for each in archived if each.version == after), 0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from weightwire.errors import InvalidInput
 from weightwire.modelexpress.protocol import model_pb2 as pb
-from weightwire.storage import hub_address
+from weightwire.storage.hub import address as hub_address
 from weightwire.storage.names import is_safe
 
 _SCHEMES = {pb.S3: "s3", pb.GCS: "gs"}

@@ -11,8 +11,8 @@ import xxhash
 from weightwire.errors import Unavailable
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.memory.digests import Digests
-from weightwire.storage import local
-from weightwire.storage.journal import Journal
+from weightwire.storage.disk import local
+from weightwire.storage.fetching.journal import Journal
 from weightwire.storage.names import WORK
 
 

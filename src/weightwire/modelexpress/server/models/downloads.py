@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from weightwire.coordinator.threads import DaemonPool
+from weightwire.coordinator.rpc.threads import DaemonPool
 from weightwire.modelexpress.server.models import copies
 from weightwire.modelexpress.server.models.origins import Origins
 from weightwire.modelexpress.server.models.snapshots import Snapshot, parts_of

@@ -10,9 +10,9 @@ from weightwire.modelexpress.server.models.asked import Asked
 from weightwire.modelexpress.server.models.snapshots import Snapshot, offered
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.settings import Settings
-from weightwire.storage.hub import HubPlace
+from weightwire.storage.hub.place import HubPlace
 from weightwire.storage.names import Choice, require_safe
-from weightwire.storage.origin import FilesOrigin
+from weightwire.storage.reading.origin import FilesOrigin
 from weightwire.transfer.node import Node
 from weightwire.transfer.results import operation
 from weightwire.transfer.verbs.fetch import fetch, pin_files

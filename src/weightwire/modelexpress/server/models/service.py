@@ -23,7 +23,7 @@ from weightwire.modelexpress.server.models.stalls import unless_stalled
 from weightwire.protocol.names import matches_any
 from weightwire.protocol.routes import Status
 from weightwire.settings import Settings
-from weightwire.storage.cache import Cache
+from weightwire.storage.fetching.cache import Cache
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from weightwire.errors import Unavailable
 from weightwire.modelexpress.server.models.asked import is_on_hub
-from weightwire.storage.cache import Cache
+from weightwire.storage.fetching.cache import Cache
 from weightwire.storage.names import WORK, Choice, is_safe
 
 FORMAT_VERSION = 1

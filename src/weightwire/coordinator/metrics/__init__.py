@@ -1,0 +1,1 @@
+"""Metrics: the `meter` counts calls, and the `census` sums up the directory by model."""

@@ -1,0 +1,3 @@
+"""What keeps the gRPC port usable under load: `limits` on its `connections`, `requests` and
+`calls`, and the `threads` that answer.
+"""
