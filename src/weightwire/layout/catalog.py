@@ -8,7 +8,7 @@ import numpy as np
 
 from weightwire.errors import LayoutMismatch, first_few
 from weightwire.layout.boxes import Box
-from weightwire.layout.columns import Ints, ints, with_width
+from weightwire.layout.columns import Ints, distinct, ints, with_width
 from weightwire.layout.dtypes import CASTABLE
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.tiling import Boxes
@@ -44,7 +44,7 @@ class Needs:
         wanted, rows, tensors = self.wanted, self.boxes.row, self.box_tensors
         intact = (wanted.shape == wanted.global_shape).all(axis=1)[rows]
         intact &= wanted.dtype[rows] == self.catalog.dtype[tensors]
-        return len(np.unique(tensors[intact])) == np.count_nonzero(self.catalog.own_bytes)
+        return len(distinct(tensors[intact])) == np.count_nonzero(self.catalog.own_bytes)
 
 
 @remembered
@@ -122,7 +122,8 @@ def _refuse_mismatch(
     floats = np.isin(wanted.dtype[other], CASTABLE) & np.isin(
         catalog.dtype[theirs[other]], CASTABLE
     )
-    if len(wrong := np.union1d(misshapen(wanted, catalog), other[~floats] if cast else other)):
+    unfit = misshapen(wanted, catalog), other[~floats] if cast else other
+    if len(wrong := distinct(np.concatenate(unfit))):
         examples = [
             f"{wanted.names[row]!r} is {wanted.show(row)} here and "
             f"{catalog.show(theirs[row])} in the version"

@@ -76,7 +76,7 @@ class Placement:
 
     @cached_property
     def devices(self) -> tuple[int, ...]:
-        return tuple(np.unique(self.regions.device[self.device_rows]).tolist())
+        return tuple(distinct(self.regions.device[self.device_rows]).tolist())
 
     @cached_property
     def digest_kind(self) -> str:

@@ -22,6 +22,7 @@ from weightwire.layout.dtypes import CODE_OF
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.accelerator import has_addresses
 from weightwire.memory.base import Memory, Placement
+from weightwire.memory.collector import collector_paused
 from weightwire.memory.dtensors import boxes_of, dtensor_type
 from weightwire.memory.regions import HOST, Regions, address_column
 from weightwire.memory.shard import Shard
@@ -58,6 +59,7 @@ def memory_of(named: Mapping[str, Any]) -> Memory:
     return memory_of_rows(flatten(named))
 
 
+@collector_paused()
 def memory_of_rows(rows: Rows, *, remember: bool = True) -> Memory:
     """Tensors that will never be passed again are not worth remembering."""
     names, tensors, boxes, _ = rows
@@ -67,7 +69,7 @@ def memory_of_rows(rows: Rows, *, remember: bool = True) -> Memory:
         for old_names, old_boxes, looks, placement in _recent.copy():
             if (names, boxes) == (old_names, old_boxes) and all(map(eq, _looks(tensors), looks)):
                 return Memory(placement, storages)
-        looks = list(_looks(tensors))
+        looks = list(map(_shared, _looks(tensors)))
     except (RuntimeError, ValueError):  # Sparse, nested and lazy tensors have no single address.
         refuse(names, tensors)
     if any(look.lazy or not _CODES.keys() >= set(look.dtypes) for look in looks):
@@ -107,6 +109,14 @@ def _looks(tensors: list[Tensor]) -> Iterator[_Look]:
         )
 
 
+def _shared(look: _Look) -> _Look:
+    """With one object for all equal shapes, or the collector would visit each for ever after."""
+    firsts: dict[Any, Any] = {}
+    shapes, strides = (list(map(firsts.setdefault, c, c)) for c in (look.shapes, look.strides))
+    return look._replace(shapes=shapes, strides=strides)
+
+
+@collector_paused()
 def flatten(named: Mapping[str, Any]) -> Rows:
     if {*map(type, named)} - {str} and (odd := [n for n in named if not isinstance(n, str)]):
         raise InvalidInput(f"Tensors are named by strings, not {first_few(list(map(repr, odd)))}")

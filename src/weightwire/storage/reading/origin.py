@@ -59,12 +59,10 @@ class Origin:
 
         run_lanes(files, read, _HEADER_LANES if self.place.remote else 1)
         manifest, kept = self._listing.catalog([headers[file].entries for file in files])
-        rows = [
-            (number, headers[file].data_start + entry.start)
-            for number, (file, entries) in enumerate(zip(files, kept, strict=True))
-            for entry in entries
-        ]
-        return Stored(self.place, files, manifest, *ints(rows).reshape(-1, 2).T)
+        numbers = np.repeat(np.arange(len(files), dtype=np.int64), ints(list(map(len, kept))))
+        data_starts = ints([headers[file].data_start for file in files])
+        starts = ints([entry.start for entries in kept for entry in entries])
+        return Stored(self.place, files, manifest, numbers, data_starts[numbers] + starts)
 
     @property
     def _checkpoint_names(self) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from weightwire.errors import InvalidInput
 from weightwire.layout.dtypes import DTYPES
+from weightwire.memory.collector import collector_paused
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FIRST_READ_BYTES = 8 << 10  # Most headers of a sharded checkpoint then take one request.
@@ -41,11 +42,8 @@ def read_header(shown: str, size: int, read: Callable[[int, int], bytes]) -> Hea
         raise InvalidInput(f"{shown} is truncated inside its header: download it again")
     text = opening[8 : 8 + length] + read(len(opening), max(8 + length, len(opening)))
 
-    try:
-        listed = json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"{shown} has a damaged header ({error}): download it again") from None
-    entries = _entries_of(shown, listed)
+    with collector_paused():
+        entries = _entries_of(shown, _parsed(shown, text))
     expected = 8 + length + (entries[-1].end if entries else 0)
     if size != expected:
         problem = "is truncated" if size < expected else "is longer than its tensors"
@@ -73,6 +71,13 @@ def header_for(
     text = json.dumps(listed, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
+
+
+def _parsed(shown: str, text: bytes) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{shown} has a damaged header ({error}): download it again") from None
 
 
 def _entries_of(shown: str, listed: Any) -> list[Entry]:
