@@ -19,7 +19,7 @@ SHARING = tests/storage/services/test_sharing.py
 PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format bench bench-peers bench-swarm bench-storage bench-coordinator bench-page bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
+.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install lint format performance bench bench-peers bench-swarm bench-storage bench-coordinator bench-page bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
 
 all: proto docs
 
@@ -89,11 +89,15 @@ format: $(READY)
 	$(RUN) -m ruff check --fix-only .
 	$(RUN) -m ruff format .
 
+performance: $(READY) .venv-modelexpress/ready .venv-loaders/ready .services/ready .cluster/ready engines
+	$(RUN) -m tests.integrations.engines.support.download
+	$(RUN) -m benchmarks.performance $(ARGS)
+
 bench: $(READY)
 	$(RUN) -m weightwire bench $(ARGS)
 
 bench-peers: $(READY) .venv-modelexpress/ready
-	$(RUN) benchmarks/with_modelexpress.py .venv-modelexpress/bin/python $(ARGS)
+	$(RUN) -m benchmarks.peers $(ARGS)
 
 # These flags spare the install of ModelExpress.
 bench-swarm: $(READY) $(if $(filter --no-baselines --redraw --modelexpress%,$(ARGS)),,.venv-modelexpress/ready)
@@ -123,7 +127,7 @@ bench-engines: $(READY) engines
 	    $(RUN) -m benchmarks.engines $(ARGS)
 
 bench-caches: $(READY)
-	$(RUN) benchmarks/compile_cache.py $(ARGS)
+	$(RUN) -m benchmarks.compile_cache $(ARGS)
 
 bench-modelexpress: $(READY)
 	$(RUN) -m benchmarks.modelexpress_lists

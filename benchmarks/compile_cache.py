@@ -5,12 +5,12 @@ TMPDIR, where Inductor keeps its precompiled headers. The second's time includes
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import weightwire as ww
+from benchmarks.rows import MOST, marked, median_of, say_rows, time_row
 from weightwire.cli.worker import Worker
 from weightwire.integrations.compile_caches import CompileCaches
 
@@ -42,8 +42,8 @@ def replica(home):
     (home / "tmp").mkdir(parents=True)
     folders = {"TMPDIR": "tmp", "TORCHINDUCTOR_CACHE_DIR": "inductor", "WEIGHTWIRE_CACHE_DIR": "ww"}
     env = {variable: str(home / name) for variable, name in folders.items()}
-    env |= {"PYTHONPATH": f"{HERE}:{HERE.parent / 'src'}", "HF_HUB_OFFLINE": "1"}
-    return Worker("compile_cache:Replica", env=env)
+    env |= {"PYTHONPATH": f"{HERE.parent}:{HERE.parent / 'src'}", "HF_HUB_OFFLINE": "1"}
+    return Worker("benchmarks.compile_cache:Replica", env=env)
 
 
 def main():
@@ -51,9 +51,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layers", type=int, default=2)
     arguments = parser.parse_args()
-    print("| Cold | With a peer's cache | Of which install | Ratio | Hits | Misses | Publish |")
-    print("|---" * 7 + "|")
-    ratios = []
+    rounds = []
     with ww.serve() as coordinator:
         for number in range(arguments.rounds):
             start = ("start", coordinator.address, f"round-{number}", arguments.layers)
@@ -62,15 +60,15 @@ def main():
                 replica(Path(root, "first")) as first,
                 replica(Path(root, "second")) as second,
             ):
-                cold, warm = first.call(*start), second.call(*start)
-            ratios.append(warm["seconds"] / cold["seconds"])
-            print(
-                f"| {cold['seconds']:.1f} s | {warm['seconds']:.1f} s "
-                f"| {warm['install_seconds']:.2f} s | {ratios[-1]:.2f} | {warm['hits']} "
-                f"| {warm['misses']} | {cold['publish_seconds']:.2f} s |",
-                flush=True,
-            )
-    print(f"\nThe median ratio is {statistics.median(ratios):.2f}.")
+                rounds.append((first.call(*start), second.call(*start)))
+    cold, warm = zip(*rounds, strict=True)
+    say_rows(
+        [time_row("Compiling with a peer's cache: time, against cold", warm, cold, MOST, 0.25)]
+    )
+    hits, misses = (sum(each[count] for each in warm) for count in ("hits", "misses"))
+    print(f"- Hits: {hits}. Misses, of which the target allows none: {marked(misses, not misses)}.")
+    install, publish = median_of(warm, "install_seconds"), median_of(cold, "publish_seconds")
+    print(f"- Publishing the cache takes {publish:.2f} s, and installing it {install:.2f} s.")
 
 
 if __name__ == "__main__":

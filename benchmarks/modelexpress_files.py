@@ -22,6 +22,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 
+from benchmarks.rows import LEAST, row, say_rows
 from weightwire.cli.worker import Worker
 from weightwire.modelexpress.protocol import model_pb2 as pb
 from weightwire.modelexpress.protocol.services import LARGE_MESSAGE_BYTES, MODEL
@@ -141,14 +142,11 @@ def main():
     nbytes = max(options.size // CHUNK_BYTES, 1) * CHUNK_BYTES
     rates, growth = measure(nbytes, max(options.rounds, 1))
     ratios = [ours / bare for ours, bare in zip(rates["weightwire"], rates["bare"], strict=True)]
-    print(f"{nbytes / 1e9:.2f} GB in chunks of 1 MiB, as the median of {len(ratios)} rounds")
-    for name, each in rates.items():
-        print(f"{name:<11} {statistics.median(each) / 1e9:.2f} GB/s")
-    print(
-        f"ratio       {statistics.median(ratios):.2f}, from {min(ratios):.2f} to "
-        f"{max(ratios):.2f}; the target is {TARGET}"
-    )
-    print(f"The server's peak memory grew by {growth / 2**20:.0f} MiB")
+    what = f"`StreamModelFiles` of {nbytes / 1e9:.2f} GB: rate, against a bare gRPC stream"
+    shown = (f"{statistics.median(rates[name]) / 1e9:.2f} GB/s" for name in ("weightwire", "bare"))
+    say_rows([row(what, *shown, statistics.median(ratios), LEAST, TARGET)])
+    print(f"- Single rounds range from {min(ratios):.2f} to {max(ratios):.2f}.")
+    print(f"- The server's peak memory grew by {growth / 2**20:.0f} MiB.")
 
 
 if __name__ == "__main__":

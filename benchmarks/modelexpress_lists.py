@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.rows import MOST, row, say_rows
 from tests.modelexpress.support.servers import Calls, Served
 from weightwire.cli.worker import Worker
 from weightwire.modelexpress.protocol.p2p_pb2 import SOURCE_STATUS_READY as READY
@@ -85,7 +86,7 @@ def main():
         alone, crowded = clients
         env, where = {"PYTHONPATH": str(Path(__file__).parents[1])}, {"address": crowded.address}
         others = stack.enter_context(Worker(f"{__spec__.name}:Others", env=env, arguments=where))
-        print(f"The median of {rounds} rounds. The target is a ratio of at most {TARGET}.")
+        table = []
         for interval, (how, filters) in itertools.product((30, 1), FILTERS.items()):
             rows = []
             for _ in range(rounds):
@@ -93,10 +94,13 @@ def main():
                 busy, rate = mean_seconds(crowded, filters), others.call("stop")
                 rows.append((quiet := mean_seconds(alone, filters), busy, busy / quiet, rate))
             quiet, busy, ratio, rate = map(statistics.median, zip(*rows, strict=True))
-            print(
-                f"{how:<14} a heartbeat each {interval:>2} s ({rate:>3.0f} a second): "
-                f"{1000 * quiet:.2f} ms alone, {1000 * busy:.2f} ms among others, ratio {ratio:.2f}"
+            measure = (
+                f"`ListSources` {how}, among {OTHERS} others that heartbeat every {interval} s "
+                f"({rate:.0f} a second): time, against alone"
             )
+            times = (f"{1000 * seconds:.2f} ms" for seconds in (busy, quiet))
+            table.append(row(measure, *times, ratio, MOST, TARGET))
+    say_rows(table)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,7 @@ import numpy as np
 import torch
 
 import weightwire as ww
+from benchmarks.rows import marked, say_table
 from tests.support.certificates import Authority
 from weightwire.cli.worker import Worker
 from weightwire.settings import parse_size
@@ -32,7 +33,6 @@ from weightwire.settings import parse_size
 TARGET = 0.8
 TENSOR_BYTES = {"32 MiB": 32 << 20, "42 KiB": 42 << 10}
 STATES = ("idle", "busy holder", "busy reader")
-_SECONDS = 120
 
 
 class End:
@@ -106,7 +106,9 @@ def _spin(idle: threading.Event) -> None:
         sum(range(100))
 
 
-def measure(server: str, tls: dict[str, str], shape: str, nbytes: int, rounds: int) -> None:
+def measure(
+    server: str, tls: dict[str, str], shape: str, nbytes: int, rounds: int
+) -> Iterator[list[str]]:
     arguments = {"server": server, "tls": tls, "shape": shape, "nbytes": nbytes}
     paths = filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")])
     start = partial(Worker, "benchmarks.tls:End", env={"PYTHONPATH": os.pathsep.join(paths)})
@@ -114,7 +116,6 @@ def measure(server: str, tls: dict[str, str], shape: str, nbytes: int, rounds: i
         reader.call("dial", holder.call("hold"))
         reader.call("bare"), reader.call("pull")  # These connect, and fetch the manifest.
         rates: dict[str, list[float]] = {case: [] for case in ("bare", *STATES)}
-        deadline = time.monotonic() + _SECONDS / len(TENSOR_BYTES)
         for _ in range(rounds):
             rates["bare"].append(reader.call("bare"))
             for state, busy in zip(STATES, ([], [holder], [reader]), strict=True):
@@ -123,16 +124,16 @@ def measure(server: str, tls: dict[str, str], shape: str, nbytes: int, rounds: i
                 rates[state].append(reader.call("pull"))
                 for end in busy:
                     end.call("set_busy", False)
-            if time.monotonic() > deadline:
-                break
         if len({*holder.call("digests"), *reader.call("digests")}) != 1:
             raise SystemExit("Other bytes arrived than were sent")
     for case, figures in rates.items():
         ratios = sorted(ours / bare for ours, bare in zip(figures, rates["bare"], strict=True))
-        ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        usual, is_judged = statistics.median(ratios), case == "idle"
+        ratio = f"{usual:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        ratio = marked(ratio, usual >= TARGET or not is_judged)
         cells = ("bare socket", "") if case == "bare" else (f"pull, {case}", ratio)
-        rate, target = statistics.median(figures) / 1e9, TARGET if case == "idle" else ""
-        print(f"| {shape} | {cells[0]} | {rate:.2f} | {cells[1]} | {target} |", flush=True)
+        rate, target = statistics.median(figures) / 1e9, f"At least {TARGET}" * is_judged
+        yield [shape, cells[0], f"{rate:.2f}", cells[1], target]
 
 
 def main() -> None:
@@ -144,11 +145,14 @@ def main() -> None:
         parser.error("--size and --rounds must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
         tls = Authority(Path(folder)).settings(mutual=True)
-        print(f"{ssl.OPENSSL_VERSION}. Medians, with the range of the ratio within a round.\n")
-        print("| Tensors | Case | GB/s | Ratio to the bare socket | Target |\n" + "|---" * 5 + "|")
         with ww.serve(**tls) as coordinator:
-            for shape in TENSOR_BYTES:
-                measure(coordinator.address, tls, shape, given.size, given.rounds)
+            rows = [
+                row
+                for shape in TENSOR_BYTES
+                for row in measure(coordinator.address, tls, shape, given.size, given.rounds)
+            ]
+    say_table(["Tensors of", "Case", "GB/s", "Ratio to the bare socket", "Target"], rows)
+    print(f"- {ssl.OPENSSL_VERSION}. Medians, with the range of the ratio within a round.")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import weightwire as ww
 from benchmarks.deltas import steps, xor_zstd
+from benchmarks.rows import say_table
 from tests.integrations.engines.support.download import smollm2
 from weightwire.cli.output import say
 from weightwire.telemetry import format_bytes
@@ -21,8 +22,9 @@ _LINK = {"transport": "tcp", "max_upload_rate": "125MB"}  # 1 Gbit/s.
 def _options():
     parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
     add = parser.add_argument
-    add("--rate", type=float, default=1e-6, help="the learning rate (default: 1e-6)")
+    add("--rate", type=float, nargs="+", default=[1e-6], help="of learning (default: 1e-6)")
     add("--steps", type=int, default=24, help="(default: 24)")
+    add("--every", type=int, default=1, metavar="N", help="show the first step, and each Nth")
     add(
         "--mid-run",
         action="store_true",
@@ -54,11 +56,11 @@ def _rounded(model):
     return {name: parameter.detach().bfloat16() for name, parameter in model.named_parameters()}
 
 
-def _versions(model, folder, options):
+def _versions(model, folder, rate, count):
     """Yields the loss of each step once it is taken, after a None for the starting weights."""
     yield None
-    optimizer = torch.optim.AdamW(model.parameters(), options.rate, fused=True)
-    for _, tokens in zip(range(options.steps), _batches(folder), strict=False):
+    optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
+    for _, tokens in zip(range(count), _batches(folder), strict=False):
         loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
@@ -74,33 +76,34 @@ def _cells(old, new, report):
     return format_bytes(report.wire_bytes), *(f"{share:.2%}" for share in shares)
 
 
-def main():
-    options, folder = _options(), smollm2()
+def _rows(folder, rate, options):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if options.mid_run:
         _scatter_within_rounding(model)
     into = {name: torch.zeros_like(tensor) for name, tensor in _rounded(model).items()}
-
-    say("| Step | Loss | Sent | Values changed | Sent, of the model | XOR with zstd |")
-    say("|---|---|---|---|---|---|")
     with (
         ww.serve() as coordinator,
         ww.connect(coordinator.address, **_LINK) as trainer,
         ww.connect(coordinator.address, transport="tcp") as reader,
     ):
         old = None
-        for step, loss in enumerate(_versions(model, folder, options)):
+        for step, loss in enumerate(_versions(model, folder, rate, options.steps)):
             version, new = f"step-{step}", _rounded(model)
             with trainer.publish(_MODEL, version, model, dtype=torch.bfloat16, delta=True):
                 report = reader.pull(_MODEL, version, into).report
             if steps.sha256(into.values()) != steps.sha256(new.values()):
                 sys.exit(f"The reader ended step {step} with WRONG BYTES")
-            if old is not None:
-                say(f"| {step} | {loss:.2f} | {' | '.join(_cells(old, new, report))} |")
+            if step == 1 or (step and not step % options.every):
+                yield f"{rate:g}", str(step), f"{loss:.2f}", *_cells(old, new, report)
             old = new
-    say("")
-    say(f"- The model has {format_bytes(report.nbytes)}. The learning rate is {options.rate:g}.")
+
+
+def main():
+    options, folder = _options(), smollm2()
+    rows = [row for rate in options.rate for row in _rows(folder, rate, options)]
+    head = ["Learning rate", "Step", "Loss", "Sent", "Values changed"]
+    say_table([*head, "Sent, of the model", "XOR with zstd"], rows)
     say(f"- A step has {_BATCH[0]} sequences of {_BATCH[1]} tokens.")
 
 

@@ -13,6 +13,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import weightwire as ww
+from benchmarks.rows import MOST, row, say_rows
 from tests.integrations.engines.support import download, servers
 from tests.support.waiting import eventually
 from weightwire.cli.output import note
@@ -24,17 +25,15 @@ PROMPT = [list(range(5, 13))]
 UPDATES_PER_ROUND = 4
 # What each engine itself says of building the model and loading it.
 WHOLE = re.compile(r"Model loading took .* and ([\d.]+) seconds|Load weight end. elapsed=([\d.]+)")
-COLUMNS = {
-    "Peer": "peer",
-    "Own loader": "stock",
-    "Bare pull": "pull",
-    "Bare pull, huge pages": "huge",
-    "With building: peer": "peer, whole",
-    "With building: own loader": "stock, whole",
-    "Pause": "pause",
-    "One copy": "copy",
-}
-RATIOS = (("peer", "stock"), ("peer", "pull"), ("peer", "huge"), ("pause", "copy"))
+# Each measure, the times that it compares, and the most that their ratio may be.
+MEASURES = [
+    ("loading from a peer, against the engine's own loader", "peer", "stock", 1),
+    ("the same, with building the model", "peer, whole", "stock, whole", None),
+    ("against a bare `pull`", "peer", "pull", 1.3),
+    ("against one into huge pages", "peer", "huge", None),
+    ("the pause of an update, against one copy", "pause", "copy", 1.5),
+]
+MODELS = {"llama": "2.06 GB Llama", "smollm2": "SmolLM2 (269 MB)"}
 
 
 def save_llama(folder):
@@ -116,25 +115,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--engine", choices=servers.ENGINES, action="append")
-    parser.add_argument("--model", choices=("llama", "smollm2"), action="append")
+    parser.add_argument("--model", choices=MODELS, action="append")
     arguments = parser.parse_args()
     os.environ.update(UCX_NET_DEVICES="lo")
-    head = ["Engine", "Model", *COLUMNS, *(f"{a} / {b}" for a, b in RATIOS)]
-    show(head)
-    show(["---"] * len(head))
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        for model in arguments.model or ("llama", "smollm2"):
+        for model in arguments.model or MODELS:
             folder = Path(save_llama(scratch) if model == "llama" else download.smollm2())
             size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
             os.environ["BENCH_WARM_BYTES"] = str(5 * size // 2)
             for kind in arguments.engine or servers.ENGINES:
                 took = measure(kind, folder, arguments.rounds)
-                cells = [f"{took[case]:.3f} s" for case in COLUMNS.values()]
-                show([kind, model, *cells, *(f"{took[a] / took[b]:.2f}" for a, b in RATIOS)])
+                rows += rows_of(f"{kind}, {MODELS[model]}", took)
+    say_rows(rows)
 
 
-def show(row):
-    print(f"| {' | '.join(row)} |", flush=True)
+def rows_of(about, took):
+    for measure, ours, theirs, target in MEASURES:
+        times, ratio = (f"{took[case]:.3f} s" for case in (ours, theirs)), took[ours] / took[theirs]
+        yield row(f"{about}: {measure}", *times, ratio, target and MOST, target)
 
 
 if __name__ == "__main__":

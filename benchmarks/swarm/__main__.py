@@ -8,15 +8,21 @@ import sys
 from pathlib import Path
 
 from benchmarks.swarm import kernel
-from benchmarks.swarm.cases import CASES, IPERF, MODELEXPRESS, SYSTEMS, WEIGHTWIRE, trials_of
+from benchmarks.swarm.cases import (
+    CASES,
+    FULL_BYTES,
+    IPERF,
+    MODELEXPRESS,
+    SYSTEMS,
+    WEIGHTWIRE,
+    trials_of,
+)
 from benchmarks.swarm.nursery import ROOT
 from benchmarks.swarm.results import Results
 from benchmarks.swarm.run import run, simulate
 from benchmarks.swarm.table import say_results
 from weightwire.cli.output import say_json
 from weightwire.settings import parse_size
-
-_SIZE = 256 << 20
 
 
 def _parser():
@@ -69,7 +75,7 @@ def _measure(options, results):
     saved = results.data["size"]
     if saved and options.size and options.size != saved:
         sys.exit(f"--results holds a model of {saved} bytes: drop --size, or name another file")
-    results.data["size"] = saved or options.size or _SIZE
+    results.data["size"] = saved or options.size or FULL_BYTES
     if "simulated" in (options.case or CASES) and WEIGHTWIRE in (options.system or SYSTEMS):
         simulate(results)
     if not (turns := _turns(options)):

@@ -7,6 +7,8 @@ from benchmarks.swarm.lab import BURST_BYTES, FAR, NEAR, Host
 WEIGHTWIRE, GLOO, MODELEXPRESS = SYSTEMS = ("weightwire", "gloo", "ModelExpress")
 IPERF = {f"iperf3 -P {streams}": streams for streams in (1, 4, 8, 16)}
 
+FULL_BYTES = 256 << 20
+
 _FAST, _SLOW = 500, 150
 
 

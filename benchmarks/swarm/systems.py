@@ -4,9 +4,9 @@ import secrets
 import signal
 import tempfile
 
+from benchmarks.peers import ENVIRONMENT, PATHS
 from benchmarks.swarm.cases import GLOO, MODELEXPRESS, WEIGHTWIRE
 from benchmarks.swarm.nursery import Nursery
-from benchmarks.with_modelexpress import ENVIRONMENT, PATHS
 
 
 def _all(ends, method):

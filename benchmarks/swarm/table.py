@@ -2,13 +2,13 @@
 
 from functools import partial
 
+from benchmarks.rows import LEAST, MOST, judged, say_table
 from benchmarks.swarm import cases
 from benchmarks.swarm.cases import IPERF, SYSTEMS, WEIGHTWIRE
-from weightwire.cli.output import say, say_table
+from weightwire.cli.output import say
 from weightwire.telemetry import format_bytes
 
 _FULL = 0.9
-_MOST, _LEAST = "at most", "at least"
 
 
 def _time_ratio(over, under, results, system):
@@ -41,24 +41,24 @@ def _against(over, under):
 _FIRST, _LAST = cases.SWEEP[0], cases.SWEEP[-1]
 # The figure, the trial that it is about, how to work it out, and weightwire's target.
 _TARGETS = [
-    ("1 to 8, time against 1 to 1", cases.EIGHT, _against(cases.EIGHT, cases.ONE), _MOST, 1.2),
-    ("1 to 32, time against 1 to 1", _LAST, _against(_LAST, _FIRST), _MOST, 1.5),
+    ("1 to 8, time against 1 to 1", cases.EIGHT, _against(cases.EIGHT, cases.ONE), MOST, 1.2),
+    ("1 to 32, time against 1 to 1", _LAST, _against(_LAST, _FIRST), MOST, 1.5),
     (
         "4 sources, rate against 1",
         cases.FOUR_SOURCES,
         _against(cases.ONE_SOURCE, cases.FOUR_SOURCES),
-        _LEAST,
+        LEAST,
         3.5,
     ),
     (
         "First relay killed, time against undisturbed",
         cases.KILLED,
         _against(cases.KILLED, cases.UNDISTURBED),
-        _MOST,
+        MOST,
         1.15,
     ),
-    ("Two racks, copies over the uplink", cases.RACKS, _uplink_copies, _MOST, 1.1),
-    ("20 ms of delay, rate against iperf3's best", cases.DELAYED, _share_of_iperf, _LEAST, 0.8),
+    ("Two racks, copies over the uplink", cases.RACKS, _uplink_copies, MOST, 1.1),
+    ("20 ms of delay, rate against iperf3's best", cases.DELAYED, _share_of_iperf, LEAST, 0.8),
 ]
 
 
@@ -72,57 +72,57 @@ def _cell(results, trial, system, value):
 
 def say_results(results):
     trials = [t for t in cases.trials_of(cases.CASES) if t.name in results.data["trials"]]
-    say(
-        f"A model of {format_bytes(results.data['size'])}. Each figure is the median of its rounds."
-    )
-    say("")
-    rows = [["SECONDS", *SYSTEMS]]
-    for trial in (trial for trial in trials if WEIGHTWIRE in trial.systems):
-        times = (_cell(results, trial, name, results.median(trial, name)) for name in SYSTEMS)
-        rows.append([trial.name, *times])
-    say_table(rows)
-    say("")
-    rows = [["RATIO", WEIGHTWIRE, "TARGET", "", *SYSTEMS[1:]]]
-    for label, trial, figure, sense, target in _TARGETS:
+    ran = {name for trial in trials for name in results.data["trials"][trial.name]}
+    systems = [name for name in SYSTEMS if name in ran or name == WEIGHTWIRE]
+    # The targets are for one size: with a smaller model, each hop of a chain counts for more.
+    has_targets = results.data["size"] == cases.FULL_BYTES
+    rows = []
+    for label, trial, figure, *target in _TARGETS:
         if trial in trials:
-            values = {name: figure(results, name) for name in SYSTEMS}
-            ours, *theirs = (_cell(results, trial, *item) for item in values.items())
-            verdict = ""
-            if (value := values[WEIGHTWIRE]) is not None:
-                met = value <= target if sense == _MOST else value >= target
-                verdict = "met" if met else "MISSED"
+            ours, *theirs = (_cell(results, trial, name, figure(results, name)) for name in systems)
+            if (value := figure(results, WEIGHTWIRE)) is not None:
+                ours = judged(value, *target if has_targets else ())
                 if trial is cases.KILLED and not _killed_a_relay(results):
-                    verdict += ", but no relay died"
-            rows.append([label, ours, f"{sense} {target:g}", verdict, *theirs])
-    say_table(rows)
-    say("")
+                    ours += ", but no relay died"
+            rows.append((label, [ours, *theirs], target))
+    for label, value, *target in _simulated(results):
+        ours = judged(value, *target if has_targets else ())
+        rows.append((f"**Simulated,** {label}", [ours, *[""] * len(systems[1:])], target))
+    say_table(
+        ["Case", *systems, *["Target"] * has_targets],
+        [
+            [label, *cells, *["{} {:g}".format(*target)] * has_targets]
+            for label, cells, target in rows
+        ],
+    )
+    say_table(
+        [f"Seconds for {format_bytes(results.data['size'])}", *systems],
+        [
+            [trial.name, *(_cell(results, trial, n, results.median(trial, n)) for n in systems)]
+            for trial in trials
+            if WEIGHTWIRE in trial.systems
+        ],
+    )
     for line in (*_remarks(results, trials), *_limits_of_the_delayed_link(results)):
-        say(line)
-    for line in _simulated(results):
-        say(line)
+        say(f"- {line}")
 
 
 def _simulated(results):
-    def verdict(met):
-        return "met" if met else "MISSED"
-
     for mbit, counts in cases.SIMULATED.items():
         for links in (cases.links_named(mbit), cases.links_named(mbit, 0)):
             times, most = results.simulated(links), max(counts)
             if most in times:
-                ratio = times[most] / times[1]
                 yield (
-                    f"Simulated, 1 to {most:,} at {links}: {times[most]:.2f} s, {ratio:.2f} "
-                    f"times 1 to 1 (at most 2: {verdict(ratio <= 2)})."
+                    f"1 to {most:,} at {links}, time against 1 to 1",
+                    times[most] / times[1],
+                    MOST,
+                    2,
                 )
     for trial in (cases.EIGHT, _LAST):
         predicted = results.simulated(cases.links_named(trial.mbit)).get(trial.readers)
         if predicted and (measured := results.median(trial, WEIGHTWIRE)):
-            error = predicted / measured - 1
-            yield (
-                f"Simulated, {trial.name}: {predicted:.2f} s, {error:+.1%} from the measured time "
-                f"(within 15%: {verdict(abs(error) <= 0.15)})."
-            )
+            label = f"{trial.name}, error as a share of the measured time"
+            yield label, abs(predicted / measured - 1), MOST, 0.15
 
 
 def _busiest_link(trial, record):
@@ -176,15 +176,15 @@ def _limits_of_the_delayed_link(results):
     lost = max(offered - delivered, 0)  # One may have been on its way when counting began.
     resent = sum(record["retransmits"] for record in records)
     yield (
-        f"  Shaped to {trial.mbit} Mbit/s. Of {offered:,} packets, {lost:,} were lost in "
+        f"Shaped to {trial.mbit} Mbit/s. Of {offered:,} packets, {lost:,} were lost in "
         f"wirefilter or still in it at the end, and TCP resent {resent:,}."
     )
     (probe,) = cases.DELAY_LINE.systems
     if alone := results.median(cases.DELAY_LINE, probe, _mbit):
-        yield f"  With no shaping, wirefilter carries {alone:.0f} Mbit/s ({probe})."
+        yield f"With no shaping, wirefilter carries {alone:.0f} Mbit/s ({probe})."
     tcp = records[0]["tcp"]
     window = min(int(tcp[name].split()[-1]) for name in ("tcp_rmem", "tcp_wmem"))
     yield (
-        f"  {', '.join(f'{name} {value}' for name, value in tcp.items())}: "
+        f"{', '.join(f'{name} {value}' for name, value in tcp.items())}: "
         f"one stream's buffers allow at most {8 * window / (2 * trial.delay_ms) / 1e3:.0f} Mbit/s."
     )

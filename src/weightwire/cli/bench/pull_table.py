@@ -6,7 +6,7 @@ from typing import Any
 
 from weightwire.cli.bench.pull_targets import COMPARISONS
 from weightwire.cli.bench.registration import FULL_TENSORS
-from weightwire.cli.output import say, say_table
+from weightwire.cli.bench.style import PLAIN, Style, verdict
 from weightwire.telemetry import format_bytes
 
 _REGISTERING = [
@@ -16,22 +16,24 @@ _REGISTERING = [
 ]
 
 
-def say_results(results: dict[str, Any]) -> None:
+def say_results(results: dict[str, Any], style: Style = PLAIN) -> None:
     for shape, result in results["shapes"].items():
-        say(
+        style.title(
             f"{shape}: {result['tensors']:,} tensors, {format_bytes(result['nbytes'])}{_on(result)}"
         )
         if result["seconds"]:
-            say_table(_ratios(shape, result))
+            style.table(_ratios(shape, result))
         for line in (*_fallbacks(result), *_times(result, "hosts" in results), *_memory(result)):
-            say(line)
-        say("")
+            style.line(line)
+        style.line("")
     if (result := results.get("registering")) and result["seconds"]:
-        say(f"registering {result['tensors']:,} tensors in {result['allocations']} allocations")
-        say_table(_registering(result))
-        say("")
+        count, allocations = result["tensors"], result["allocations"]
+        style.title(f"registering {count:,} tensors in {allocations} allocations")
+        style.table(_registering(result))
+        style.line("")
     if seconds := results.get("help_seconds"):
-        say(f"weightwire --help: {seconds:.2f} s (target: under 0.5 s)")
+        target = f"target: under 0.5 s, {verdict(seconds < 0.5)}"
+        style.line(f"weightwire --help: {seconds:.2f} s ({target})")
 
 
 def _on(result: dict[str, Any]) -> str:
@@ -44,8 +46,8 @@ def _medians(result: dict[str, Any]) -> dict[str, float]:
     return {name: median(times or [first[name]]) for name, times in result["seconds"].items()}
 
 
-def _verdict(ratio: float, target: float | None) -> list[str]:
-    judged = ["", ""] if target is None else [f"{target:g}", "met" if ratio >= target else "MISSED"]
+def _judged(ratio: float, target: float | None) -> list[str]:
+    judged = ["", ""] if target is None else [f"{target:g}", verdict(ratio >= target)]
     return [f"{ratio:.2f}", *judged]
 
 
@@ -60,8 +62,8 @@ def _ratios(shape: str, result: dict[str, Any]) -> list[list[str]]:
     for case, baseline, targets in COMPARISONS:
         if case in rate and baseline in rate:
             target = targets[shape == "moe"] if targets else None
-            verdict = _verdict(rate[case] / rate[baseline], target)
-            rows.append([*cells(case), *cells(baseline), *verdict])
+            ratio = rate[case] / rate[baseline]
+            rows.append([*cells(case), *cells(baseline), *_judged(ratio, target)])
             alone.pop(case, None)
             alone.pop(baseline, None)
     return rows + [[*cells(name), "", "", "", "", ""] for name in alone]
@@ -80,12 +82,13 @@ def _times(result: dict[str, Any], between_hosts: bool) -> Iterator[str]:
     if pulls := [f"{name} {firsts[name]:.2f} s" for name in result["stages"] if name in firsts]:
         yield "first move: " + "; ".join(pulls)
     if seconds := result.get("small_pull_seconds"):
-        target = "" if between_hosts else " (target: under 20 ms)"
+        target = "" if between_hosts else f" (target: under 20 ms, {verdict(seconds < 0.02)})"
         yield f"a 1 MB pull: {1000 * seconds:.1f} ms{target}"
     if idle := result.get("idle"):
+        share = idle["share_of_a_core"]
         yield (
             f"an idle holder that has served over {idle['served']}: "
-            f"{idle['share_of_a_core']:.2%} of a core (target: under 1%)"
+            f"{share:.2%} of a core (target: under 1%, {verdict(share < 0.01)})"
         )
 
 
@@ -101,7 +104,7 @@ def _memory(result: dict[str, Any]) -> Iterator[str]:
         limit = result["buffer_bytes"]
         yield (
             f"peak extra device memory in one process: {format_bytes(peak)}, for {name} "
-            f"(target: within {format_bytes(limit)}, {'met' if peak <= limit else 'MISSED'})"
+            f"(target: within {format_bytes(limit)}, {verdict(peak <= limit)})"
         )
     if (outside := result.get("outside_torch")) is not None:
         yield f"device memory of both outside torch, kernels included: {format_bytes(outside)}"
@@ -112,8 +115,8 @@ def _registering(result: dict[str, Any]) -> list[list[str]]:
     rows = [["PATH", "ms", "AGAINST", "ms", "RATIO", "TARGET", ""]]
     for case, baseline, target in _REGISTERING:
         if case in ms and baseline in ms:
-            judged = target if result["tensors"] >= FULL_TENSORS else None
-            verdict = _verdict(ms[baseline] / ms[case], judged)
-            rows.append([case, f"{ms[case]:.1f}", baseline, f"{ms[baseline]:.1f}", *verdict])
+            is_full = result["tensors"] >= FULL_TENSORS
+            judged = _judged(ms[baseline] / ms[case], target if is_full else None)
+            rows.append([case, f"{ms[case]:.1f}", baseline, f"{ms[baseline]:.1f}", *judged])
     shown = {name for row in rows for name in row}
     return rows + [[name, f"{ms[name]:.1f}", *[""] * 5] for name in ms if name not in shown]

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 from weightwire.cli.bench import pull, pull_table
 from weightwire.cli.bench.pull_cases import SENDER
 from weightwire.cli.bench.rounds import Run
+from weightwire.cli.bench.style import PLAIN, Style
 from weightwire.cli.bench.sync import suite as sync
 from weightwire.cli.bench.sync import table as sync_table
 from weightwire.cli.bench.sync.steps import TRAINER
-from weightwire.cli.output import note, say, say_json
+from weightwire.cli.output import note, say_json
 from weightwire.cli.pair.follower import follow
 from weightwire.cli.pair.hosts import require_device
 from weightwire.cli.pair.meeting import checked_address
@@ -45,6 +46,7 @@ def run_bench(
     listen: str | None = None,
     peer: str | None = None,
     insecure: bool | None = None,
+    style: Style = PLAIN,
 ) -> None:
     if sys.platform != "linux" or importlib.util.find_spec("torch") is None:
         raise InvalidInput("`bench` needs Linux and torch: install the `bench` extra")
@@ -58,7 +60,7 @@ def run_bench(
             note(
                 "The command with --peer chooses what is measured, so those flags are ignored here."
             )
-        _say(follow(address, "bench", [SENDER, TRAINER], device, settings), as_json)
+        _say(follow(address, "bench", [SENDER, TRAINER], device, settings), as_json, style)
         return
 
     (suite,) = _chosen("suite", [suite or "pull"], SUITES)
@@ -89,18 +91,18 @@ def run_bench(
             hosts = {"sender": rig.there, "receiver": rig.here}
             results["hosts"] = {side: dataclasses.asdict(host) for side, host in hosts.items()}
         rig.finish(results)
-    _say(results, as_json)
+    _say(results, as_json, style)
 
 
-def _say(results: dict[str, Any], as_json: bool) -> None:
+def _say(results: dict[str, Any], as_json: bool, style: Style) -> None:
     if as_json:
         say_json(results)
     else:
         if hosts := results.get("hosts"):
-            say(f"From {hosts['sender']['ip']} to {hosts['receiver']['ip']}")
-        (sync_table if results["suite"] == "sync" else pull_table).say_results(results)
+            style.title(f"From {hosts['sender']['ip']} to {hosts['receiver']['ip']}")
+        (sync_table if results["suite"] == "sync" else pull_table).say_results(results, style)
         for line in (*results["notes"], *results["failures"]):
-            say(f"{line}.")
+            style.line(f"{line}.")
     if count := len(results["failures"]):
         raise TransferFailed(
             f"{count} of the cases failed: the results say why, and `weightwire doctor` may help"

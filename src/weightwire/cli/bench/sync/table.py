@@ -5,8 +5,8 @@ from itertools import product
 from statistics import median
 from typing import Any
 
+from weightwire.cli.bench.style import PLAIN, Style, verdict
 from weightwire.cli.bench.sync.plans import FULL_SPLIT
-from weightwire.cli.output import say, say_table
 from weightwire.errors import first_few
 from weightwire.telemetry import format_bytes
 
@@ -18,22 +18,22 @@ _MOST_PLAN_SECONDS = {"first": 2, "cached": 0.01}
 _Row = list[str]
 
 
-def say_results(results: dict[str, Any]) -> None:
+def say_results(results: dict[str, Any], style: Style = PLAIN) -> None:
     steps, slices, plans = results.get("steps", {}), results.get("slices"), results.get("plans")
     rows = [["MEASURE", "WEIGHTWIRE", "BASELINE", "RATIO", "TARGET", ""]]
-    lines: list[str] = []
     for shape, result in steps.items():
         rows += _step_rows(shape, result)
-        lines += ["", *_step_details(shape, result)]
     if slices:
         rows += _slice_rows(slices)
-        lines += ["", *_slice_details(slices)]
     if plans:
         rows += _plan_rows(plans)
-        lines += ["", *map(_plan_details, plans)]
-    say_table(rows)
-    for line in lines:
-        say(line)
+    style.table(rows)
+    for shape, result in steps.items():
+        _say_step(shape, result, style)
+    if slices:
+        _say_slices(slices, style)
+    for line in ("", *map(_plan_details, plans)) if plans else ():
+        style.detail(line)
 
 
 def _step_rows(shape: str, result: dict[str, Any]) -> Iterator[_Row]:
@@ -46,7 +46,8 @@ def _step_rows(shape: str, result: dict[str, Any]) -> Iterator[_Row]:
             format_bytes(kept),
             f"{moved / kept:.3f}",
             # Fewer bytes than were kept would mean that this kernel does not count them.
-            *_verdict(f"{_MOST_WIRE_BYTES:g}", kept <= moved <= _MOST_WIRE_BYTES * kept),
+            f"{_MOST_WIRE_BYTES:g}",
+            verdict(kept <= moved <= _MOST_WIRE_BYTES * kept),
         ]
     baselines = [baseline for baseline in _LEAST_SPEEDUP if baseline in seconds]
     for baseline, transport in product(baselines, result["stages"]):
@@ -56,7 +57,8 @@ def _step_rows(shape: str, result: dict[str, Any]) -> Iterator[_Row]:
             f"{ours:.3f} s",
             f"{theirs:.3f} s",
             f"{theirs / ours:.2f}",
-            *_verdict(f"{target:g}", theirs / ours >= target),
+            f"{target:g}",
+            verdict(theirs / ours >= target),
         ]
     for transport in () if baselines else result["stages"]:
         yield [f"{shape}: {_marked(transport, result)}", f"{seconds[transport]:.3f} s", *[""] * 4]
@@ -72,7 +74,8 @@ def _slice_rows(result: dict[str, Any]) -> Iterator[_Row]:
                 f"{columns:.2f} GB/s",
                 f"{rows:.2f} GB/s",
                 f"{columns / rows:.2f}",
-                *_verdict(f"{_LEAST_COLUMN_RATE:g}", columns / rows >= _LEAST_COLUMN_RATE),
+                f"{_LEAST_COLUMN_RATE:g}",
+                verdict(columns / rows >= _LEAST_COLUMN_RATE),
             ]
 
 
@@ -80,43 +83,47 @@ def _marked(transport: str, result: dict[str, Any]) -> str:
     return transport + "*" * (transport in result["fallbacks"])
 
 
-def _fallbacks(result: dict[str, Any]) -> Iterator[str]:
+def _say_fallbacks(result: dict[str, Any], style: Style) -> None:
     for transport, fallbacks in result["fallbacks"].items():
-        yield f"  * {transport}: {first_few(fallbacks, separator='; ')}"
+        style.line(f"  * {transport}: {first_few(fallbacks, separator='; ')}")
 
 
 def _plan_rows(sizes: Sequence[dict[str, Any]]) -> Iterator[_Row]:
     smallest, largest = sizes[0], sizes[-1]
     for kind, target in _MOST_PLAN_SECONDS.items():
         seconds = median(largest[f"{kind}_seconds"])
-        judged = largest["split_tensors"] == FULL_SPLIT
-        verdict = _verdict(_show(target), seconds < target) if judged else ["", ""]
-        yield [f"plan: {kind}", _show(seconds), "", "", *verdict]
+        is_full = largest["split_tensors"] == FULL_SPLIT
+        judged = [_show(target), verdict(seconds < target)] if is_full else ["", ""]
+        yield [f"plan: {kind}", _show(seconds), "", "", *judged]
     large, small = (median(size["first_seconds"]) for size in (largest, smallest))
     growth = largest["split_tensors"] / smallest["split_tensors"]
     name = f"plan: first, against 1/{growth:.2g} of the tensors"
     yield [name, _show(large), _show(small), f"{large / small:.2f}", f"about {growth:.2g}", ""]
 
 
-def _step_details(shape: str, result: dict[str, Any]) -> Iterator[str]:
+def _say_step(shape: str, result: dict[str, Any], style: Style) -> None:
     place = "in memory" if result["checkpoint_in_ram"] else "on disk"
     size = format_bytes(result["nbytes"])
     checkpoint = f", with the checkpoint {place}" if "checkpoint" in result["seconds"] else ""
-    yield f"{shape}: {result['tensors']:,} tensors, {size}{checkpoint}"
-    yield from _fallbacks(result)
+    style.detail("")
+    style.line(f"{shape}: {result['tensors']:,} tensors, {size}{checkpoint}")
+    _say_fallbacks(result, style)
     moved = result["first_loopback_bytes"].get("tcp")
     wire = f"; bytes on the wire {moved / result['kept_bytes']:.3f}" if moved else ""
-    yield f"  first step: {_list(result['first_seconds'])}{wire}"
+    style.line(f"  first step: {_list(result['first_seconds'])}{wire}")
     for transport, steps in result["stages"].items():
         for side in ("trainer", "reader"):
-            yield f"  {transport}, {side}: {_list(_medians([step[side] for step in steps]))}"
+            stages = _medians([step[side] for step in steps])
+            style.detail(f"  {transport}, {side}: {_list(stages)}")
 
 
-def _slice_details(result: dict[str, Any]) -> Iterator[str]:
-    yield f"columns: {format_bytes(result['nbytes'])} in runs of {result['run_bytes']:,} bytes"
-    yield from _fallbacks(result)
+def _say_slices(result: dict[str, Any], style: Style) -> None:
+    size = format_bytes(result["nbytes"])
+    style.detail("")
+    style.line(f"columns: {size} in runs of {result['run_bytes']:,} bytes")
+    _say_fallbacks(result, style)
     for case, pulls in result["stages"].items():
-        yield f"  {case}: {_list(_medians(pulls))}"
+        style.detail(f"  {case}: {_list(_medians(pulls))}")
 
 
 def _plan_details(size: dict[str, Any]) -> str:
@@ -125,10 +132,6 @@ def _plan_details(size: dict[str, Any]) -> str:
         f"first {_show(median(size['first_seconds']))} ({_list(_medians(size['first_stages']))}), "
         f"cached {_show(median(size['cached_seconds']))}"
     )
-
-
-def _verdict(target: str, met: bool) -> list[str]:
-    return [target, "met" if met else "MISSED"]
 
 
 def _medians(runs: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """`weightwire bench`, with the stock ModelExpress client taking its turn in every round.
 
-ModelExpress runs unmodified under its own Python, the first argument. Only its transfer is timed:
-it has no server here, so it is spared the discovery that weightwire's times include.
+ModelExpress runs unmodified under its own Python. Only its transfer is timed: it has no server
+here, so it is spared the discovery that weightwire's times include.
 """
 
 import argparse
@@ -10,10 +10,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.rows import MARKDOWN
 from weightwire.cli.bench.run import run_bench
 from weightwire.cli.worker import Worker
 
 HERE = Path(__file__).parent
+PYTHON = str(HERE.parent / ".venv-modelexpress/bin/python")
 ENVIRONMENT = {
     "PYTHONPATH": f"{HERE}:{HERE.parent / 'src'}",
     "MX_WORKER_HOST": "127.0.0.1",  # Or it would look for a route to a public address.
@@ -69,12 +71,13 @@ def peers(python, shape, nbytes, wanted):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="a Python that has modelexpress and NIXL")
+    parser.add_argument("--modelexpress", default=PYTHON, help="a Python that has it, and NIXL")
     parser.add_argument("--shape", action="append")
     parser.add_argument("--size", default="2.06GB")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", metavar="REGEX", help="only such cases, and their baselines")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    more = partial(peers, options.python)
-    run_bench(options.shape, options.size, options.rounds, options.json, more, only=options.only)
+    more = partial(peers, options.modelexpress)
+    chosen = options.shape, options.size, options.rounds, options.json
+    run_bench(*chosen, more, only=options.only, style=MARKDOWN)
