@@ -47,6 +47,14 @@ def test_xxh3_is_the_same_while_it_keeps_the_gil(monkeypatch):
     assert table(tensors, "xxh3") == list(map(xxhash.xxh3_64_intdigest, blocks_of(tensors)))
 
 
+def test_short_blocks_digested_together_have_the_digests_that_each_has_alone():
+    rng = np.random.default_rng(0)
+    data = rng.integers(0, 256, 1 << 20, dtype=np.uint8)
+    lengths = rng.choice([4, 7, 43008, 43008, 131068, 131072], 200)
+    runs = np.column_stack((data.ctypes.data + rng.integers(0, 1 << 19, 200), lengths))
+    assert digests.digest_runs("sum64", runs).tolist() == digests._sum64_one_by_one(runs)
+
+
 def sum64_by_torch(data):
     return table({"w": torch.from_numpy(data)}, "sum64", "staged")
 

@@ -27,7 +27,7 @@ def copies(monkeypatch):
     monkeypatch.setattr(device, "copies_runs", lambda _: True)
     monkeypatch.setattr(device, "copy_runs", copy_runs)
     monkeypatch.setattr(device_digests, "has_kernel", lambda _: True)
-    monkeypatch.setattr(device_digests, "sum64_of_runs", lambda _, runs: digest_runs("sum64", runs))
+    monkeypatch.setattr(device_digests, "digest_in_place", lambda _, *given: digest_runs(*given))
     return calls
 
 

@@ -281,6 +281,10 @@ def test_the_real_backend_fills_a_real_gpu_in_whatever_mode_cufile_has(
     monkeypatch.setattr(cufile, "prepare", lambda fd: os.set_blocking(fd, True))
     monkeypatch.chdir(tmp_path)  # cuFile writes its log there.
     into = blank_like(LARGE, "cuda")
+    try:
+        torch.cuda.gds.GdsFile("probe", os.O_CREAT | os.O_RDWR)
+    except RuntimeError as error:
+        pytest.skip(f"cuFile takes no file here, as happens without udev: {error}")
     holding = connect().load(write_checkpoint(tmp_path / "model", LARGE), into)
     assert_same_bytes(into, LARGE)
     if any("needs libcufile" in told or "extra" in told for told in holding.report.fallbacks):

@@ -6,8 +6,6 @@ import ssl
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import trustme
-
 NAME = "weightwire.test"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -16,6 +14,8 @@ _numbers = itertools.count()
 
 class Authority:
     def __init__(self, folder: Path) -> None:
+        import trustme  # A GPU machine may lack it, and still collects these tests.
+
         self._ca, self._folder = trustme.CA(), folder
         self.path = str(folder / f"ca-{next(_numbers)}.pem")
         self._ca.cert_pem.write_to_path(self.path)

@@ -53,7 +53,7 @@ class Client:
 
     def stage_on_the_device(self):
         slot, rows = Slot(KIND), flatten(given := values())
-        slot.copy_from(rows, slot.mirror(rows, memory_of(given).manifest))
+        slot.copy_from(rows, memory_of(given), slot.mirror(rows, memory_of(given).manifest))
         assert {tensor.device for tensor in slot.named().values()} == {device_named(f"{KIND}:0")}
         return _arrived(slot.named())
 

@@ -1,11 +1,14 @@
 """What only a real device shows: the kernel, the driver, streams, graphs and device memory."""
 
 import importlib.util
+import itertools
+import operator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import torch
+import xxhash
 
 from tests.support import layouts
 from tests.support.cuda_peer import sha256
@@ -60,6 +63,20 @@ def test_digests_are_the_hosts_at_any_address_and_length(monkeypatch, kernel):
     assert sum64(cuts(data.cuda()) | layouts.strided_values("cuda")) == expected
 
 
+def test_the_kernel_makes_the_xxh3_of_the_library():
+    pytest.importorskip("triton")
+    data = layouts.noise((BLOCK_BYTES + 64,), torch.uint8)
+    ours = data.cuda()
+    lengths = (*range(1, 300, 7), *range(240, 3200, 8), 43008, BLOCK_BYTES - 8, BLOCK_BYTES)
+    cuts = {f"{at}+{n}": slice(at, at + n) for at in (0, 4, 8, 56) for n in lengths}
+    memory = memory_of({name: ours[cut] for name, cut in cuts.items()})
+    assert device_digests.kernel_takes(ours.device, "xxh3", memory.placement.runs).sum() > 1000
+    expected = [
+        xxhash.xxh3_64_intdigest(data[cuts[name]].numpy()) for name in memory.manifest.names
+    ]
+    assert digest_blocks(memory, "xxh3", BufferPool(8 << 20, 5)).tolist() == expected
+
+
 def test_a_holder_whose_triton_cannot_compile_still_serves(spawn, server, connect, model, tmp_path):
     holder = spawn(server, env={"CC": "false", "TRITON_CACHE_DIR": str(tmp_path)})
     holder.call("publish", model, "oddities", "cuda")
@@ -90,6 +107,43 @@ def test_many_small_tensors_from_either_allocator(
         into = blank_like(expected, "cuda")
         assert not failures(connect(transport=transport).pull(model, case, into).report)
         assert_same_bytes(into, expected)
+
+
+@pytest.mark.parametrize("staging", ["cpu", "cuda"])
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_copies_by_address_at_any_alignment_touch_nothing_else(connect, model, staging, home):
+    lengths = (*range(1, 18), 65535, 65536, 65544, BLOCK_BYTES, 2 * BLOCK_BYTES + 3)
+    data = layouts.noise((3 * BLOCK_BYTES,), torch.uint8)
+    expected = {f"{at}+{n}": data[at : at + n] for at in (0, 1, 4, 8) for n in lengths}
+    ours = data.to(home)
+    given = {f"{at}+{n}": ours[at : at + n] for at in (0, 1, 4, 8) for n in lengths}
+    connect(staging_device=staging).publish(model, "1", given, copy=True)
+    for offset, staged in itertools.product((8, 3), (False, True)):
+        around = {
+            name: torch.full((len(part) + 16,), 7, dtype=torch.uint8, device="cuda")
+            for name, part in expected.items()
+        }
+        into = {name: room[offset : offset - 16] for name, room in around.items()}
+        reader = connect(staging_device=staging, transport="local")
+        with reader.pull(model, "1", into, staged=staged, serve=False) as holding:
+            if staged:
+                versions = [tensor._version for tensor in into.values()]
+                holding.apply()
+                assert all(map(operator.lt, versions, (each._version for each in into.values())))
+        assert_same_bytes(into, expected)
+        for room in around.values():
+            assert (room[:offset] == 7).all() and (room[offset - 16 :] == 7).all()
+
+
+def test_nixl_leaves_host_pages_as_cuda_found_them(connect, model):
+    """CUDA refuses to copy a tensor that lies partly on pages which were pinned for another."""
+    torch.ones(1, device="cuda")
+    weights, into = torch.ones(1 << 16), torch.zeros(1 << 16)
+    connect(transport="nixl").publish(model, "1", {"w": weights})
+    connect(transport="nixl").pull(model, "1", {"w": into})
+    assert torch.equal(into, weights)
+    assert not weights.is_pinned() and not into.is_pinned()
+    assert torch.ones(1, device="cuda").item() == 1
 
 
 def test_tensors_that_share_an_allocation_share_a_registration():

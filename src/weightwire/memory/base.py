@@ -127,6 +127,24 @@ class Memory:
 
         return accelerator.is_nvidia() or not accelerator.is_gpu(self.owners[owners[0]].device)
 
+    @cached_property
+    def sole_device(self) -> Any:
+        """The torch device that has all its bytes, unless that is the host."""
+        placement = self.placement
+        has_all = len(placement.device_rows) == np.count_nonzero(self.manifest.own_bytes)
+        if len(placement.devices) != 1 or not has_all:
+            return None
+        return self.owners[placement.one_owner_per_device[0]].device
+
+    @cached_property
+    def has_kernel(self) -> bool:
+        """Whether it is all contiguous, on one GPU that can make either kind of digest."""
+        if self.sole_device is None or not self.placement.regions.all_contiguous:
+            return False
+        from weightwire.memory.device_digests import has_kernel
+
+        return has_kernel(self.sole_device)
+
     def overlaps(self, other: "Memory") -> bool:
         return self.placement.footprint.touches(other.placement.footprint)
 

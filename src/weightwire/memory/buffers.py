@@ -10,7 +10,6 @@ from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.memory.host import allocate
 
 MAX_SLOT_BYTES = 32 << 20  # A call this long hides the wait for the GIL that follows it.
-_SLOTS_WANTED = 4
 
 
 class NoFreeBuffer(Unavailable):
@@ -40,10 +39,12 @@ class _Slot:
 class BufferPool:
     """Buffers are made when first needed, so plain host tensors never cause one."""
 
+    _slots_wanted, _max_slot_bytes = 4, MAX_SLOT_BYTES
+
     def __init__(self, nbytes: int, patience: float) -> None:
         # A power of two, because torch rounds pinned allocations up to one.
-        share = 1 << (max(nbytes // _SLOTS_WANTED, BLOCK_BYTES).bit_length() - 1)
-        self.slot_bytes = min(share, MAX_SLOT_BYTES)
+        share = 1 << (max(nbytes // self._slots_wanted, BLOCK_BYTES).bit_length() - 1)
+        self.slot_bytes = min(share, self._max_slot_bytes)
         self.slots = max(nbytes // self.slot_bytes, 1)
         self._patience = patience
         self._changed = threading.Condition()

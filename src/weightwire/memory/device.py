@@ -7,17 +7,20 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.boxes import Box, split
 from weightwire.layout.columns import Ints
 from weightwire.memory import accelerator, driver
+from weightwire.memory.device_digests import has_kernel
 from weightwire.memory.host import array_at
 from weightwire.memory.regions import ADDRESS_BITS, View
 from weightwire.memory.streams import own_stream
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_DRIVER_COPIES = 32  # Within a device each takes the driver 3 us, and a kernel 100 in all.
 
 
 def wait_for_callers(devices: Iterable[torch.device]) -> None:
@@ -57,6 +60,21 @@ def copy_runs(device: torch.device, targets: Ints, sources: Ints, lengths: Ints)
     """Copy by address between pinned memory and a device that `copies_runs`, and wait."""
     with own_stream(device) as stream:
         driver.copy(stream.cuda_stream, targets, sources, lengths)
+
+
+def copy_blocks(device: torch.device, targets: Ints, sources: Ints, lengths: Ints) -> None:
+    """Copy within a device that `has_kernel`, and wait. None is longer than a block."""
+    from weightwire.memory import kernel
+
+    with own_stream(device):
+        moves = torch.empty((len(lengths), 3), dtype=torch.int64, device="cpu", pin_memory=True)
+        np.stack((targets, sources, lengths), axis=1, out=moves.numpy())
+        kernel.copy(moves)
+
+
+def kernel_pays(device: torch.device, copies: int) -> bool:
+    """Whether `copy_blocks` is quicker than that many copies by the driver."""
+    return copies > _MOST_DRIVER_COPIES and has_kernel(device)
 
 
 def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from weightwire.layout.blocks import LONG
 from weightwire.layout.columns import Ints
 from weightwire.memory import driver
-from weightwire.memory.buffers import Buffer, BufferPool
+from weightwire.memory.buffers import MAX_SLOT_BYTES, Buffer, BufferPool
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +47,9 @@ def _free(pid: int, device: int, address: int) -> None:
 
 
 class _Pool(BufferPool):
+    # A GPU copies a piece in far less time than two processes take to pass it, so few and long.
+    _slots_wanted, _max_slot_bytes = 2, LONG * MAX_SLOT_BYTES
+
     def __init__(self, nbytes: int, patience: float, device: int) -> None:
         super().__init__(nbytes, patience)
         self._device = device

@@ -1,4 +1,4 @@
-"""`sum64` on a device: by one kernel where Triton works, and by torch operations anywhere."""
+"""Digests on a device: either kind where Triton works, and `sum64` by torch anywhere."""
 
 import logging
 import threading
@@ -8,12 +8,14 @@ from functools import cache
 import numpy as np
 import torch
 
-from weightwire.layout.columns import Ints, ints
+from weightwire.layout.columns import Bools, Ints, ints
 from weightwire.memory import accelerator
-from weightwire.memory.digests import Digests, sum64_weights
+from weightwire.memory.digests import SUM64, XXH3, Digests, sum64_weights
 from weightwire.memory.streams import own_stream
 
 log = logging.getLogger(__name__)
+
+_SHORT_XXH3_BYTES = 240  # Up to here XXH3 is another algorithm.
 
 _compiling = threading.Lock()
 
@@ -24,16 +26,28 @@ def has_kernel(device: torch.device) -> bool:
         return device.type == "cuda" and accelerator.is_nvidia() and _try_kernel(device)
 
 
-def sum64_of_runs(device: torch.device, runs: Ints) -> Digests:
-    """Digest runs of device memory where they lie. Only for a device that `has_kernel`."""
-    from weightwire.memory import kernel
+def kernel_takes(device: torch.device, kind: str, runs: Ints) -> Bools:
+    """Which of these runs of its memory `digest_in_place` can take."""
+    if not has_kernel(device):
+        return np.zeros(len(runs), dtype=bool)
+    if kind == SUM64:
+        return np.ones(len(runs), dtype=bool)
+    takes: Bools = ((runs[:, 0] | runs[:, 1]) % 8 == 0) & (runs[:, 1] > _SHORT_XXH3_BYTES)
+    return takes
+
+
+def digest_in_place(device: torch.device, kind: str, runs: Ints) -> Digests:
+    from weightwire.memory import kernel, kernel_xxh3
 
     with own_stream(device):
         # The kernel reads and writes pinned memory directly, which spares two copies.
         table = torch.empty(runs.shape, dtype=torch.int64, device="cpu", pin_memory=True)
         digests = torch.empty(len(runs), dtype=torch.int64, device="cpu", pin_memory=True)
         table.numpy()[:] = runs
-        kernel.launch(table, digests, _weights(device))
+        if kind == SUM64:
+            kernel.digest(table, digests, _weights(device))
+        else:
+            kernel_xxh3.digest(table, digests, _xxh3_constants(device))
     return digests.numpy().view(np.uint64).copy()
 
 
@@ -71,13 +85,25 @@ def _weights(device: torch.device) -> torch.Tensor:
 
 
 @cache
+def _xxh3_constants(device: torch.device) -> torch.Tensor:
+    from weightwire.memory import kernel_xxh3
+
+    return torch.from_numpy(kernel_xxh3.constants()).to(device)
+
+
+@cache
 def _try_kernel(device: torch.device) -> bool:
     try:
         from weightwire.memory import kernel
     except ImportError:
         return False
     try:
-        sum64_of_runs(device, ints([(0, 0)]))
+        digest_in_place(device, SUM64, ints([(0, 0)]))
+        with own_stream(device):
+            sample = ints([(_weights(device).data_ptr(), _SHORT_XXH3_BYTES + 8)])
+        digest_in_place(device, XXH3, sample)
+        with own_stream(device):
+            kernel.copy(torch.zeros((1, 3), dtype=torch.int64, device="cpu", pin_memory=True))
     except kernel.CANNOT_BUILD as error:
         log.warning("Digests on %s are slower, because Triton does not work: %s", device, error)
         return False

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.columns import Ints
 from weightwire.memory import gil
-from weightwire.memory.host import ADDRESS_SPACE
+from weightwire.memory.host import ADDRESS_SPACE, arrays_at
 
 Digests = NDArray[np.uint64]
 
@@ -34,6 +34,8 @@ KINDS = (XXH3, SUM64)
 
 _SUM64_SEED = 63  # The first for which no two weights are equal or opposite modulo 2**33.
 _KEEPS_GIL = 64 << 10  # xxhash releases the GIL for anything longer.
+_SHORT_BYTES = 128 << 10
+_GATHERED_BYTES = 1 << 20
 
 
 def digest_runs(kind: str, runs: Ints) -> Digests:
@@ -68,7 +70,22 @@ def _xxh3_keeping_gil(block: memoryview) -> int:
     return state.intdigest()
 
 
-def _sum64(runs: Ints) -> list[int]:
+def _sum64(runs: Ints) -> Digests:
+    """Each call of numpy gives up the GIL, so short blocks of one length share theirs."""
+    digests, lengths = np.empty(len(runs), dtype=np.uint64), runs[:, 1]
+    is_short = (lengths < _SHORT_BYTES) & (lengths % 4 == 0) & (lengths > 0)
+    digests[~is_short] = _sum64_one_by_one(runs[~is_short])
+    for length in set(lengths[is_short].tolist()):
+        alike, step = np.flatnonzero(lengths == length), _GATHERED_BYTES // length
+        everywhere, places = arrays_at(runs[alike, 0], (length // 4,), 4)
+        for at in range(0, len(alike), step):
+            words = everywhere[places[at : at + step]]
+            sums = np.einsum("ij,j->i", words, sum64_weights()[: length // 4])
+            digests[alike[at : at + step]] = sums.view(np.uint64)
+    return digests
+
+
+def _sum64_one_by_one(runs: Ints) -> list[int]:
     weights, digests = sum64_weights(), []
     for address, length in runs.tolist():
         block = ADDRESS_SPACE[address : address + length]

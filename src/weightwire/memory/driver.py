@@ -83,6 +83,19 @@ def in_context(device: int) -> Iterator[None]:
 
 
 @contextmanager
+def outside_contexts() -> Iterator[None]:
+    """So that a library takes this thread for one that does not use CUDA."""
+    popped = []
+    while is_present() and not _driver().cuCtxPopCurrent_v2(byref(context := c_void_p())):
+        popped.append(context)
+    try:
+        yield
+    finally:
+        for context in reversed(popped):
+            _check(_driver().cuCtxPushCurrent_v2(context))
+
+
+@contextmanager
 def beside_graph_captures() -> Iterator[None]:
     """By default, a thread that allocates or waits ruins any other thread's capture of a graph."""
     mode = c_int(_RELAXED_CAPTURE)

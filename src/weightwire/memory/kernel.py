@@ -1,4 +1,4 @@
-"""`sum64` as a Triton kernel over raw addresses, so one launch digests any number of tensors."""
+"""Triton kernels over raw addresses, so one launch digests or copies any number of tensors."""
 
 import subprocess
 from typing import Any
@@ -20,9 +20,31 @@ _TILE = 8192
 _WARPS = 16
 
 
-def launch(runs: Any, digests: Any, weights: Any) -> None:
+def digest(runs: Any, digests: Any, weights: Any) -> None:
     """Queue the digests of (address, length) pairs on the current stream."""
     _sum64[(len(digests),)](runs, digests, weights, TILE=_TILE, num_warps=_WARPS)
+
+
+def copy(moves: Any) -> None:
+    """Queue (target, source, length) copies on the current stream."""
+    _copy[(len(moves),)](moves, TILE=_TILE, num_warps=_WARPS)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _copy(moves: tl.tensor, TILE: tl.constexpr) -> None:
+    move = moves + 3 * tl.program_id(0)
+    target, source, length = tl.load(move), tl.load(move + 1), tl.load(move + 2).to(tl.int32)
+
+    words = tl.where((target | source) % 8 == 0, length // 8, 0)
+    for start in range(0, words, TILE):
+        at = start + tl.arange(0, TILE)
+        word = tl.load(source.to(tl.pointer_type(tl.int64)) + at, at < words)
+        tl.store(target.to(tl.pointer_type(tl.int64)) + at, word, at < words)
+
+    for start in range(8 * words, length, TILE):
+        at = start + tl.arange(0, TILE)
+        byte = tl.load(source.to(tl.pointer_type(tl.int8)) + at, at < length)
+        tl.store(target.to(tl.pointer_type(tl.int8)) + at, byte, at < length)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -20,7 +20,7 @@ class Landing:
         self._kind = kind
         self._digests: list[Digests] = []
         # Otherwise the device digests its own tensors, after `scatter`.
-        self._in_steps = kind == XXH3 or window.is_on_host
+        self._in_steps = window.is_on_host or (kind == XXH3 and not window.has_kernel)
         step = count = len(window.runs)
         if self._in_steps and not gil.is_contended():
             step = max(_STEP_BYTES * count // syscalls.total(window.runs), 1)

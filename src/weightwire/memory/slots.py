@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from weightwire.errors import InvalidInput
+from weightwire.layout.columns import Ints
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.base import Memory
 from weightwire.memory.conversions import Conversions, converted
 from weightwire.memory.copies import copy_tensors
+from weightwire.memory.device import wait_for_callers
 from weightwire.memory.fresh import device_named, new_bytes
+from weightwire.memory.gpu_copy import GpuCopy
 from weightwire.memory.regions import HOST
 from weightwire.memory.shard import Shard
 from weightwire.memory.tensors import Rows, fault_of, flatten, memory_of_rows, refuse
@@ -39,12 +42,12 @@ class Slot:
         memory = self._mirrored[1]
         return Memory(memory.placement, memory.owners)  # Transports check each new one once.
 
-    def copy_from(self, rows: Rows, memory: Memory) -> None:
-        """`memory` is what `mirror` returned."""
-        copy_tensors([(self.rows.tensors[row], rows.tensors[row]) for row in _filled(memory)])
+    def copy_from(self, rows: Rows, theirs: Memory, ours: Memory) -> None:
+        """`ours` is what `mirror` returned."""
+        _copy((self.rows, ours), (rows, theirs), _filled(ours))
 
-    def copy_to(self, rows: Rows, memory: Memory) -> None:
-        copy_tensors([(rows.tensors[row], self.rows.tensors[row]) for row in _filled(memory)])
+    def copy_to(self, rows: Rows, theirs: Memory, ours: Memory) -> None:
+        _copy((rows, theirs), (self.rows, ours), _filled(ours))
 
     def collect(self, items: Iterable[Any], conversions: Conversions) -> Memory:
         """Copy each (name, tensor) before asking for the next, which may reuse its memory."""
@@ -119,5 +122,14 @@ def _room(like: Tensor, dtype: torch.dtype) -> int:
     return -(-like.numel() * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def _filled(memory: Memory) -> list[int]:
-    return list(np.flatnonzero(memory.manifest.own_bytes).tolist())
+def _filled(memory: Memory) -> Ints:
+    return np.flatnonzero(memory.manifest.own_bytes)
+
+
+def _copy(target: tuple[Rows, Memory], source: tuple[Rows, Memory], rows: Ints) -> None:
+    targets, sources = target[0].tensors, source[0].tensors
+    if (by_address := GpuCopy.between(target[1], source[1])) is None:
+        return copy_tensors([(targets[row], sources[row]) for row in rows.tolist()])
+    wait_for_callers([by_address.gpu])
+    torch.autograd.graph.increment_version(targets)  # What autograd has saved is gone.
+    by_address.copy()

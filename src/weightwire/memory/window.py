@@ -55,6 +55,10 @@ class Window:
         return devices
 
     @property
+    def has_device_runs(self) -> bool:
+        return not self._extents.regions.plain and bool((self.devices != HOST).any())
+
+    @property
     def is_on_host(self) -> bool:
         """Whether all its tensors are."""
         regions = self._extents.regions
@@ -64,6 +68,10 @@ class Window:
     def gpu(self) -> int | None:
         """The NVIDIA GPU that has all its tensors, if one does."""
         return _gpu_of(self._extents)
+
+    @property
+    def has_kernel(self) -> bool:
+        return self.memory.has_kernel and self._extents.regions.all_contiguous
 
     def name_at(self, place: int) -> str:
         """The tensor that a run belongs to."""
@@ -94,23 +102,25 @@ class Window:
 
     def digests(self, kind: str) -> Digests:
         """Digest each block. Buffer and tensors must agree, as after `gather` or `scatter`."""
-        if kind != SUM64:
+        if kind != SUM64 and self.is_on_host:
             return digest_runs(kind, self.runs)
         digests = np.empty(len(self.runs), dtype=np.uint64)
         for device, contiguous, places in self._alike(np.arange(len(digests), dtype=np.int64)):
-            if device is None:
+            if device is not None and contiguous:
+                places = _digest_by_kernel(device, kind, self._extents.runs, places, digests)
+            if not len(places):
+                continue
+            if device is None or kind != SUM64:
                 digests[places] = digest_runs(kind, self.runs[places])
             else:
-                digests[places] = self._sum64_on(device, contiguous, places)
+                digests[places] = self._sum64_by_torch(places)
         return digests
 
-    def _sum64_on(self, device: Any, contiguous: bool, places: Ints) -> Digests:
+    def _sum64_by_torch(self, places: Ints) -> Digests:
         from weightwire.memory.device import on_device
-        from weightwire.memory.device_digests import has_kernel, sum64_of_parts, sum64_of_runs
+        from weightwire.memory.device_digests import sum64_of_parts
 
         runs = self._extents.runs[places]
-        if contiguous and has_kernel(device):
-            return sum64_of_runs(device, runs)
         width = int(aligned(runs[:, 1]).max())
         step, digests = max(self._budget // (3 * width), 1), []
         for group in np.split(places, range(step, len(places), step)):
@@ -153,16 +163,19 @@ class Window:
         copy_all(pairs if into_tensors else [(packed, tensor) for tensor, packed in pairs])
 
     def _copy_within_gpu(self, addresses: Ints, *, into_tensors: bool) -> None:
-        from weightwire.memory.device import on_device
+        from weightwire.memory.device import copy_blocks, kernel_pays, on_device
 
         index = int(self._extents.regions.device[self._extents.row[0]])
         for device, contiguous, places in self._alike(np.arange(len(addresses), dtype=np.int64)):
             there = addresses[places]
             if contiguous:
-                heads, lengths = self._stretches(places, there)
-                ends = self._extents.runs[places[heads], 0], there[heads]
-                targets, sources = ends if into_tensors else ends[::-1]
-                device_buffers.copy_runs(device, index, targets, sources, lengths)
+                here, lengths = self._extents.runs[places].T
+                targets, sources = (here, there) if into_tensors else (there, here)
+                heads, joined = self._stretches(places, there)
+                if kernel_pays(device, len(heads)):
+                    copy_blocks(device, targets, sources, lengths)
+                else:
+                    device_buffers.copy_runs(device, index, targets[heads], sources[heads], joined)
                 continue
             room = aligned(lengths := self.runs[places, 1])
             views = self._views(places, offsets := np.cumsum(room) - room)
@@ -284,10 +297,14 @@ def digest_blocks(
     memory: Memory, kind: str, pool: BufferPool, blocks: Ints | None = None
 ) -> Digests:
     """Digest some blocks, or all, as they are now."""
-    lengths = memory.manifest.blocks.length
+    lengths, regions = memory.manifest.blocks.length, memory.placement.regions
     numbers = np.arange(len(lengths), dtype=np.int64) if blocks is None else blocks
-
-    digests = np.empty(len(numbers), dtype=np.uint64)
+    digests, left = np.empty(len(numbers), dtype=np.uint64), np.arange(len(numbers), dtype=np.int64)
+    if memory.has_kernel:
+        # One launch takes less time than the Python around it, so batches would only slow it.
+        runs = memory.placement.runs[numbers]
+        left = _digest_by_kernel(memory.sole_device, kind, runs, left, digests)
+        numbers = numbers[left]
 
     def digest(batch: slice) -> None:
         reach = kind == SUM64
@@ -295,8 +312,20 @@ def digest_blocks(
             memory, numbers[batch], pool, reach_devices=reach, to_digest=True
         ) as window:
             window.gather()
-            digests[batch] = window.digests(kind)
+            digests[left[batch]] = window.digests(kind)
 
-    lanes = min(pool.slots, usable_cores(), _MAX_DIGEST_THREADS)
+    lanes = min(usable_cores(), _MAX_DIGEST_THREADS)
+    if memory.is_mapped or not regions.plain:
+        lanes = min(lanes, pool.slots)
     run_lanes(batches(lengths[numbers], pool.slot_bytes), digest, lanes)
     return digests
+
+
+def _digest_by_kernel(device: Any, kind: str, runs: Ints, places: Ints, digests: Digests) -> Ints:
+    """Fills in the digests at those places that it can, and returns the others."""
+    from weightwire.memory.device_digests import digest_in_place, kernel_takes
+
+    takes = kernel_takes(device, kind, runs[places])
+    if len(taken := places[takes]):
+        digests[taken] = digest_in_place(device, kind, runs[taken])
+    return places[~takes]

@@ -168,7 +168,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("proof", "manifest_digest", "catalog_digest", "digest_kind", "max_piece_bytes", "accepted", "progress", "takes_long_pieces", "has_patches", "upload_rate")
+    __slots__ = ("proof", "manifest_digest", "catalog_digest", "digest_kind", "max_piece_bytes", "accepted", "progress", "takes_long_pieces", "has_patches", "upload_rate", "max_gpu_piece_bytes")
     PROOF_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CATALOG_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +179,7 @@ class Opened(_message.Message):
     TAKES_LONG_PIECES_FIELD_NUMBER: _ClassVar[int]
     HAS_PATCHES_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_RATE_FIELD_NUMBER: _ClassVar[int]
+    MAX_GPU_PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     proof: bytes
     manifest_digest: bytes
     catalog_digest: bytes
@@ -189,7 +190,8 @@ class Opened(_message.Message):
     takes_long_pieces: bool
     has_patches: bool
     upload_rate: int
-    def __init__(self, proof: _Optional[bytes] = ..., manifest_digest: _Optional[bytes] = ..., catalog_digest: _Optional[bytes] = ..., digest_kind: _Optional[str] = ..., max_piece_bytes: _Optional[int] = ..., accepted: bool = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., takes_long_pieces: bool = ..., has_patches: bool = ..., upload_rate: _Optional[int] = ...) -> None: ...
+    max_gpu_piece_bytes: int
+    def __init__(self, proof: _Optional[bytes] = ..., manifest_digest: _Optional[bytes] = ..., catalog_digest: _Optional[bytes] = ..., digest_kind: _Optional[str] = ..., max_piece_bytes: _Optional[int] = ..., accepted: bool = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., takes_long_pieces: bool = ..., has_patches: bool = ..., upload_rate: _Optional[int] = ..., max_gpu_piece_bytes: _Optional[int] = ...) -> None: ...
 
 class Data(_message.Message):
     __slots__ = ("digests", "runs", "devices", "nixl_agent", "lent", "progress", "waited_seconds", "gpu_buffer", "why_not_on_gpu")

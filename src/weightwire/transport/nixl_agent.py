@@ -9,14 +9,16 @@ destroyed, with its connections, before that read returns, and the next read mak
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from weightwire.layout.columns import Ints, ints
+from weightwire.memory import driver
 from weightwire.memory.base import Memory
 from weightwire.memory.buffers import Buffer
+from weightwire.memory.regions import HOST
 from weightwire.protocol.peer_pb2 import NixlAgent
 from weightwire.transport import nixl_library, sockets
 from weightwire.transport.channel import LinkError
@@ -167,7 +169,12 @@ class Agent:
                 self.nixl = None
 
     def _register(self, spans: Ints) -> None:
-        with nixl_errors("register memory (see `weightwire doctor`)", lasting=True):
+        # With a context, UCX would also pin host pages for CUDA. Tensors share pages, and CUDA
+        # refuses to copy one that is partly pinned, so the caller's own copies would fail.
+        with (
+            nixl_errors("register memory (see `weightwire doctor`)", lasting=True),
+            driver.outside_contexts() if spans[0, 2] == HOST else nullcontext(),
+        ):
             self.nixl.registerMem(_as_list(spans))  # All of them, or none.
 
     def _deregister(self, spans: Ints) -> None:

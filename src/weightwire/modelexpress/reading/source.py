@@ -30,7 +30,7 @@ class StockSource:
     transport = "nixl"
     progress = Progress()
     max_piece_bytes = MAX_SLOT_BYTES
-    takes_long_pieces = False
+    takes_long_pieces, gpu_piece_bytes = False, 0
     patching = None
     rank: Rank | None = None
     portion_bytes = 0

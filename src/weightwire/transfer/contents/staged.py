@@ -30,7 +30,7 @@ class Staged:
         except InvalidInput:
             return
         if given.memory.manifest == self._given.memory.manifest:
-            self._loan.slot.copy_from(given.rows, self.buffer)
+            self._loan.slot.copy_from(given.rows, given.memory, self.buffer)
 
     def note_full(self, content: str) -> None:
         self._loan.slot.holds = content, self.buffer.manifest
@@ -57,7 +57,7 @@ class Staged:
             claims.release_offers_over(given.memory, self._timeout)
             clock.switch("apply")
             with failing_loudly(lambda: True):
-                self._loan.slot.copy_to(given.rows, self.buffer)
+                self._loan.slot.copy_to(given.rows, given.memory, self.buffer)
             heir = self._serve(given.memory, offer, clock) if offer and offer.admitting else None
         if offer is None:
             self.discard()

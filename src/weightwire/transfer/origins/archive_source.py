@@ -96,6 +96,7 @@ class ArchiveSource:
     name, transport = "archive", "storage"
     progress = Progress()
     takes_long_pieces = reaches_devices = False
+    gpu_piece_bytes = 0
     max_piece_bytes = portion_bytes = _PIECE_BYTES
     knows_misses = True
     densest = DENSEST

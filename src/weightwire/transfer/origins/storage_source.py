@@ -44,7 +44,7 @@ class StorageFailed(LinkError):
 class StorageSource:
     id = name = transport = "storage"
     progress = Progress()
-    takes_long_pieces = False
+    takes_long_pieces, gpu_piece_bytes = False, 0
     patching = None
 
     def __init__(self, node: Node, origin: Origin, digest_kind: str, timeout: float) -> None:

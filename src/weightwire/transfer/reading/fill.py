@@ -4,7 +4,7 @@ A parcel counts only once it is checked, and is never written again after that.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 
@@ -21,6 +21,8 @@ from weightwire.memory.digests import XXH3, Digests
 from weightwire.memory.window import Window, digest_blocks, open_window
 from weightwire.transfer.deltas.patcher import Patched, Patcher
 from weightwire.transfer.reading.source import OutOfReach, Source
+
+_GPU_TO_GPU_LANES = 3  # One for each of the holder's two buffers, and one that digests.
 
 
 @lru_cache(maxsize=4)
@@ -75,14 +77,23 @@ class Fill:
 
     def longest_piece(self, source: Source) -> tuple[int, int]:
         """In bytes and in parcels. Each piece costs a millisecond of Python, whatever its size."""
-        nbytes = min(source.max_piece_bytes, self._portion(source) or self._pool.slot_bytes)
+        nbytes = longest = self._buffered_bytes(source)
+        if source.gpu_piece_bytes and self.memory.sole_device is not None:
+            longest = source.gpu_piece_bytes
+        elif source.takes_long_pieces and nbytes == MAX_SLOT_BYTES:
+            longest = LONG * nbytes  # Whoever asks for smaller buffers gets smaller pieces.
         is_long = (
-            source.takes_long_pieces
-            and nbytes == MAX_SLOT_BYTES  # Whoever asks for smaller buffers gets smaller pieces.
+            longest > nbytes
             and self._extents.regions.needs_no_buffer(reach_devices=self._reaches(source))
             and self.ledger.plan.supply(source.manifest).is_verbatim
         )
-        return (LONG * nbytes, LONG * BATCH_BLOCKS) if is_long else (nbytes, BATCH_BLOCKS)
+        return (longest, LONG * BATCH_BLOCKS) if is_long else (nbytes, BATCH_BLOCKS)
+
+    def lanes(self, source: Source) -> int:
+        """Where a GPU digests, more lanes than buffers only shorten the pieces."""
+        if source.transport != "local" or source.portion_bytes or not self.memory.has_kernel:
+            return source.lanes
+        return min(source.lanes, _GPU_TO_GPU_LANES if source.gpu_piece_bytes else self._pool.slots)
 
     def fetch(self, source: Source, parcels: Ints) -> int:
         """Several threads do this at once, each with parcels of its own. Returns the bytes read."""
@@ -98,13 +109,8 @@ class Fill:
             done = ints(list(patched.digests))
             digests = np.array(list(patched.digests.values()), dtype=np.uint64)
             arrived.append((plan.first_block[done[whole := plan.is_block[done]]], digests[whole]))
-        for piece in cut_up(rest) if len(rest := patched.rest_of(parcels)) else ():
-            if not self._extents.regions.plain or piece.dtype is not None:
-                source.await_bytes(piece.held)  # With no buffer, which its own pull may need.
-            try:
-                digests, moved = self._read(piece, source, staged=False)
-            except OutOfReach:
-                digests, moved = self._read(piece, source, staged=True)
+        pieces = cut_up(rest) if len(rest := patched.rest_of(parcels)) else ()
+        for piece, digests, moved in self._read_each(pieces, source):
             nbytes += moved
             if self.keeps_digests and same_kind and piece.dtype is None:
                 whole = plan.is_block[piece.parcels]
@@ -130,6 +136,23 @@ class Fill:
 
     def digest_the_rest(self) -> None:
         self._digest(np.flatnonzero(~self.digested))
+
+    def _read_each(
+        self, pieces: Iterable[Piece], source: Source
+    ) -> Iterator[tuple[Piece, Digests, int]]:
+        for piece in pieces:
+            if not self._extents.regions.plain or piece.dtype is not None:
+                source.await_bytes(piece.held)  # With no buffer, which its own pull may need.
+            try:
+                done = [(piece, *self._read(piece, source, staged=False))]
+            except OutOfReach:
+                most, plan = self._buffered_bytes(source), self.ledger.plan
+                parts = plan.pieces(source.manifest, piece.parcels, most, BATCH_BLOCKS)
+                done = [(part, *self._read(part, source, staged=True)) for part in parts]
+            yield from done
+
+    def _buffered_bytes(self, source: Source) -> int:
+        return min(source.max_piece_bytes, self._portion(source) or self._pool.slot_bytes)
 
     def _read(self, piece: Piece, source: Source, *, staged: bool) -> tuple[Digests, int]:
         with self._window(piece.parcels, source, staged, piece.dtype) as window:
@@ -157,7 +180,7 @@ class Fill:
         is_from_host = source.digest_kind == XXH3 or source.transport == "storage"
         if source.portion_bytes or not is_from_host or not self.memory.placement.devices:
             return source.portion_bytes
-        halvings = ((source.lanes - 1) // self._pool.slots).bit_length()
+        halvings = ((self.lanes(source) - 1) // self._pool.slots).bit_length()
         return max(self._pool.slot_bytes >> halvings, BLOCK_BYTES)
 
     def _own(self, wanted: Slices) -> Slices:

@@ -86,7 +86,7 @@ class _Lanes:
                 if source not in feeds:
                     self._end(link)
                 if link.nbytes and not link.ended:
-                    lanes = -(-source.lanes * feeds[source] // FEEDS)
+                    lanes = -(-self._fill.lanes(source) * feeds[source] // FEEDS)
                     link.lanes_wanted = max(min(lanes, link.nbytes // _BYTES_PER_LANE), 1)
                     for _ in range(link.lanes_wanted - link.lanes):
                         link.lanes += 1

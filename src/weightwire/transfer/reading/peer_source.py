@@ -26,7 +26,7 @@ from weightwire.telemetry import metrics, printable
 from weightwire.transfer.node import Node
 from weightwire.transfer.reading.connections import Connection
 from weightwire.transfer.reading.handshake import Refused, ask, hear_greeting, shake_hands
-from weightwire.transfer.reading.source import Answer, Base, NotYet, PatchSource, Stuck
+from weightwire.transfer.reading.source import Answer, Base, NotYet, OutOfReach, PatchSource, Stuck
 from weightwire.transport.base import AskAgain, Transport, Unreadable
 from weightwire.transport.channel import Channel, LinkError
 
@@ -96,6 +96,8 @@ class PeerSource:
         # xxh3 needs the bytes in host memory, so for a device they pass through a buffer anyway.
         self.reaches_devices = self._transport.reaches_devices and self.digest_kind == SUM64
         self._asks_for_gpu = self._transport.shares_gpu_buffers and self.digest_kind == SUM64
+        self.gpu_piece_bytes = max(opened.max_gpu_piece_bytes, 0) if self._asks_for_gpu else 0
+        self.reaches_devices |= bool(self.gpu_piece_bytes)
         self.manifest = self._manifest(channel, opened.manifest_digest)
         self.progress = opened.progress
         if opened.catalog_digest:  # Now, so that we plan while a relay is still planning too.
@@ -192,12 +194,16 @@ class PeerSource:
             on_gpu=self._asks_for_gpu and not window.is_on_host and window.gpu is not None,
             reader=self._transport.reader_for(window.memory),
         )
+        if not request.on_gpu and not self._transport.reaches_devices and window.has_device_runs:
+            raise OutOfReach
         asked_at = time.monotonic()
         data = ask(channel, request, "data", self._give_way).data
         self._moved_at, self.progress = time.monotonic(), data.progress
         self.latency = min(self.latency, self._moved_at - asked_at - data.waited_seconds)
+        if data.why_not_on_gpu and request.on_gpu:
+            self._go_through_host(printable(data.why_not_on_gpu[:500]))
+            return None
         expected: Digests | None = _digests_in(data, selection)
-        why_not_on_gpu = printable(data.why_not_on_gpu[:500])
         writing()
         try:
             if detour := self._transport.receive(channel, data, landing):
@@ -207,16 +213,18 @@ class PeerSource:
         except CannotShare as error:
             if not request.on_gpu:
                 raise LinkError(str(error), lasting=True) from None
-            why_not_on_gpu, expected = str(error), None
+            self._go_through_host(str(error))
+            expected = None
         except Unreadable:
             self._ask(channel, Request(verify=wanted), "intact")
             raise
-        if why_not_on_gpu:
-            self._asks_for_gpu = False
-            self.detours[f"the bytes pass through host memory, as {why_not_on_gpu}"] = None
         if data.lent:
             channel.send(Request(done=True))
         return expected
+
+    def _go_through_host(self, why: str) -> None:
+        self._asks_for_gpu = False
+        self.detours[f"the bytes pass through host memory, as {why}"] = None
 
     @contextmanager
     def _channel(self) -> Iterator[Channel]:
@@ -228,7 +236,7 @@ class PeerSource:
             channel, _ = self._dial(min(self._node.settings.dial_timeout, self._patience))
         try:
             yield channel
-        except NotYet:
+        except (NotYet, OutOfReach):
             self._idle.append(channel)
             raise
         if not channel.aborted:  # Nor after a failure, which may leave it in mid-message.

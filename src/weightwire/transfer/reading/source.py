@@ -70,6 +70,7 @@ class Source(Protocol):
     lanes: int
     max_piece_bytes: int
     takes_long_pieces: bool
+    gpu_piece_bytes: int  # The longest piece of whole blocks from its GPU to one here, or 0.
     portion_bytes: int  # How much of a buffer one of its pieces takes. 0 is all.
     reaches_devices: bool
     latency: float  # The shortest round trip seen, in seconds.

@@ -116,6 +116,7 @@ def _serve(
         digest_kind=offer.memory.placement.digest_kind,
         max_piece_bytes=context.pool.slot_bytes,
         takes_long_pieces=session.takes_long_pieces,
+        max_gpu_piece_bytes=session.max_gpu_piece_bytes,
         has_patches=offer.patches is not None,
         upload_rate=context.settings.max_upload_rate,
         accepted=offer.relay is None or offer.relay.accepted.is_set(),

@@ -16,7 +16,7 @@ import numpy as np
 
 from weightwire.layout.columns import Ints, ints
 from weightwire.layout.slices import Selection, Slices, count_of
-from weightwire.memory import gil, syscalls
+from weightwire.memory import driver, gil, syscalls
 from weightwire.memory.buffers import BufferPool, NoFreeBuffer
 from weightwire.memory.cutting import cut, digest_again
 from weightwire.memory.device_buffers import CannotShare, DevicePools
@@ -82,6 +82,16 @@ class Session:
         return self.transport.one_sided and regions.needs_no_buffer(reach_devices=self._reaches)
 
     @property
+    def max_gpu_piece_bytes(self) -> int:
+        placement = self.offer.memory.placement
+        if not self.transport.shares_gpu_buffers or self.offer.memory.sole_device is None:
+            return 0
+        gpu = placement.devices[0]
+        if not placement.regions.all_contiguous or not driver.owns(gpu, int(placement.runs[0, 0])):
+            return 0
+        return self.context.gpu_pools.on(gpu).slot_bytes
+
+    @property
     def _reaches(self) -> bool:
         """xxh3 needs the bytes in host memory, so from a device they need a buffer anyway."""
         memory = self.offer.memory
@@ -141,7 +151,11 @@ class Session:
         if isinstance(selection, Slices) or not self.offer.memory.placement.regions.plain:
             self._require_allocated(selection)
         with ExitStack() as stack:
-            window, why_not_on_gpu = self._open(stack, selection, request.on_gpu)
+            try:
+                window = self._open(stack, selection, request.on_gpu)
+            except CannotShare as error:
+                data = Data(why_not_on_gpu=str(error), progress=self.offer.progress())
+                return self.channel.send(Reply(data=data))
             digests = self._gather(selection, window)
             lent = self.transport.one_sided and window.buffer is not None
             data = Data(
@@ -149,7 +163,6 @@ class Session:
                 lent=lent,
                 progress=self.offer.progress(),
                 waited_seconds=self.waited,
-                why_not_on_gpu=why_not_on_gpu,
             )
             try:
                 self.transport.expect_reader(request.reader, window.memory)
@@ -175,7 +188,7 @@ class Session:
         elif len((some := selection.take(lengths >= 0)).row):
             self._require_allocated(some)
             with ExitStack() as stack:
-                digests[lengths >= 0] = self._gather(some, self._open(stack, some, False)[0])
+                digests[lengths >= 0] = self._gather(some, self._open(stack, some, False))
         progress = self.offer.progress()
         head = Patches(lengths=lengths.tobytes(), digests=digests.tobytes(), progress=progress)
         body = np.frombuffer(b"".join(filter(None, patches)), dtype=np.uint8)
@@ -183,21 +196,17 @@ class Session:
         self.transport.send_with(self.channel, Reply(patches=head), runs)
         metrics.served_bytes.add(self.transport.name, amount=len(body))
 
-    def _open(self, stack: ExitStack, selection: Selection, on_gpu: bool) -> tuple[Window, str]:
-        memory, transport, context, why_not = self.offer.memory, self.transport, self.context, ""
+    def _open(self, stack: ExitStack, selection: Selection, on_gpu: bool) -> Window:
+        memory, transport, context = self.offer.memory, self.transport, self.context
         if on_gpu and memory.placement.digest_kind == SUM64 and transport.shares_gpu_buffers:
-            try:
-                if window := stack.enter_context(
-                    open_gpu_window(memory, selection, context.gpu_pools)
-                ):
-                    return window, ""
-            except CannotShare as error:
-                why_not = str(error)
+            window = stack.enter_context(open_gpu_window(memory, selection, context.gpu_pools))
+            if window is not None:
+                return window
         reach, sliced = self._reaches, isinstance(selection, Slices)
         opening = open_window(
             memory, selection, context.pool, reach_devices=reach, to_digest=sliced
         )
-        return stack.enter_context(opening), why_not
+        return stack.enter_context(opening)
 
     def _vouch(self) -> None:
         if (relay := self.offer.relay) is None or relay.accepted.wait(WAIT_SECONDS):

@@ -88,15 +88,20 @@ def publish(
         rank = _rank_of(place, rows)
         if rank is None and not rows.names:
             raise InvalidInput(f"There are no tensors to publish as {show(record.name)}")
+        to_digest = memory
         if loan is not None and not one_by_one:
             with clock.during("staging"):
-                memory = loan.slot.mirror(rows, memory.manifest, conversions)
-                loan.slot.copy_from(rows, memory)
+                theirs, memory = memory, loan.slot.mirror(rows, memory.manifest, conversions)
+                loan.slot.copy_from(rows, theirs, memory)
+            # They have the same bytes, and a GPU digests them thirty times as fast as the host.
+            to_digest = (
+                theirs if theirs.has_kernel and theirs.manifest == memory.manifest else memory
+            )
 
         catalog = catalog_of(memory.manifest, alone=rank is None)
         clock.switch("digests")
         memory.wait_for_devices()
-        digests = digest_blocks(memory, memory.placement.digest_kind, node.pool)
+        digests = digest_blocks(to_digest, memory.placement.digest_kind, node.pool)
         offer = first_offer(record, catalog, memory, digests, rank)
         if node.archive is not None:
             offer.provenance = Provenance(config=config_of(tensors))
