@@ -1,5 +1,6 @@
 """Bad input, and servers that are no engines. tests/integrations/engines has the real ones."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -12,18 +13,24 @@ import pytest
 import weightwire as ww
 from weightwire.integrations import fleet
 from weightwire.integrations.engine.options import Options
+from weightwire.integrations.fleet.messages import PROTOCOL
 
 NOBODY = "127.0.0.1:9"
 
 
-@contextmanager
 def answering(status, body, headers=()):
+    return serving(lambda path, request: (status, body), headers)
+
+
+@contextmanager
+def serving(answer, headers=()):
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body = answer(self.path, request)
             self.send_response(status)
             for header in (*headers, ("Content-Length", len(body))):
                 self.send_header(*header)
@@ -67,6 +74,27 @@ def test_a_server_that_is_no_engine_is_reported(status, body):
         fleet.update([url, NOBODY], "policy", "1")
     assert [report.state for report in failure.value.reports] == ["unreachable"] * 2
     assert "\n" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("lora", "route", "status"),
+    [("adapter", "/v1/load_lora_adapter", 401), (None, "/start_weight_update", 404)],
+)
+def test_an_engine_that_turns_the_write_away_is_resumed(lora, route, status):
+    """vLLM asks for its key only under /v1, so it lets one who has none pause it."""
+    rank = dict.fromkeys(("model", "version", "problem", "torn", "asleep"))
+    rank |= {"protocol": PROTOCOL, "ready": True, "resumes": True, "path": "/adapter"}
+    state = {"is_paused": False}
+
+    def answer(path, request):
+        if path.startswith(("/pause", "/resume")):
+            state["is_paused"] = path != "/resume"
+        results = [["weightwire"] if b"__dir__" in request else rank]
+        return status if path == route else 200, json.dumps(state | {"results": results}).encode()
+
+    with serving(answer) as (url, asked), pytest.raises(fleet.UpdateFailed) as failure:
+        fleet.update(url, "policy", "1", lora=lora)
+    assert route in asked and failure.value.reports[0].state == "serving"
 
 
 def test_a_redirect_is_not_followed():

@@ -55,7 +55,10 @@ class Link:
                 response = connection.getresponse()
                 text = response.read(_MAX_ANSWER_BYTES).decode(errors="replace")
         except (OSError, http.client.HTTPException, UnicodeError) as error:
-            raise Unavailable(f"{route} gave no answer ({error or type(error).__name__})") from None
+            raise Unavailable(
+                f"{route} gave no answer ({str(error) or type(error).__name__}): check the URL, "
+                "and the engine's log"
+            ) from None
         try:
             answer = json.loads(text)
         except (ValueError, RecursionError):

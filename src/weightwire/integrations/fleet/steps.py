@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from weightwire.errors import InvalidInput, Unavailable, WeightwireError
+from weightwire.errors import Unavailable, WeightwireError
 from weightwire.integrations.fleet.dialects import Dialect, dialect_at
-from weightwire.integrations.fleet.link import Link, Refused
+from weightwire.integrations.fleet.link import Link
 from weightwire.integrations.fleet.messages import Answer, EngineReport
 
 _FIRST_POLL_SECONDS = 0.01
@@ -59,7 +59,10 @@ def _prefetch(dialect: Dialect, order: Order) -> list[Answer]:
         if not any("busy" in answer for answer in answers):
             break
         if time.monotonic() > deadline:
-            raise Unavailable(f"Another caller has been updating it for {order.timeout:g} s")
+            raise Unavailable(
+                f"Another caller has been updating it for {order.timeout:g} s: "
+                "stop that one, or raise `timeout`"
+            )
         dialect.ask("leave")  # Or two callers could each keep some of its replicas.
         time.sleep(random.uniform(0, _LAST_POLL_SECONDS))
     while not all(answer["ready"] for answer in answers):
@@ -102,7 +105,9 @@ def _while_paused(
     dialect.pause(aborts=order.aborts)
     try:
         write()
-    except (Refused, InvalidInput):
+    except Unavailable:  # With no answer, it may still be writing.
+        raise
+    except WeightwireError:
         if resumes and report_on(dialect.link, dialect).state == "paused":
             dialect.resume()  # Nothing was written.
         raise
