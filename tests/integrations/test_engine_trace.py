@@ -12,7 +12,8 @@ from tests.support.strategies import shapes
 from tests.support.toy_engine import ToyEngine, plainly_loaded, unlike, weights_for
 from weightwire.integrations.engine.blueprint import Blueprint
 from weightwire.integrations.engine.places import Place, bytes_of, parts_of
-from weightwire.integrations.engine.trace import replay, trace
+from weightwire.integrations.engine.replay import replay
+from weightwire.integrations.engine.trace import trace
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 DTYPES = [*FLOATS, *FLOATS, torch.float64, torch.int16]

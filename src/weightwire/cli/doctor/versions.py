@@ -8,10 +8,10 @@ from pathlib import Path
 from weightwire.cli.doctor.finding import Finding
 from weightwire.fabric.rdma.sysfs import text_of
 from weightwire.integrations.sglang import SGLANG
-from weightwire.integrations.verl.hook import TESTED as TESTED_VERL
+from weightwire.integrations.verl.hook import VERL
 from weightwire.integrations.vllm import VLLM
 
-ENGINES = {VLLM.package: VLLM.tested, SGLANG.package: SGLANG.tested, "verl": TESTED_VERL}
+ENGINES = {host.package: host.tested for host in (VLLM, SGLANG, VERL)}
 OLDEST_TORCH, NEWEST_TESTED_TORCH, OLDEST_NIXL = "2.6", "2.13", "1.5"
 _CUDA_MAJORS = ("12", "13")
 

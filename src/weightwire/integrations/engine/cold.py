@@ -24,8 +24,8 @@ from weightwire.integrations.engine.plan import Plan
 from weightwire.integrations.engine.probes import nbytes_of
 from weightwire.integrations.engine.processed import Processed, adopt_loaders_marks
 from weightwire.integrations.engine.reload import Reload
+from weightwire.integrations.engine.replay import replay
 from weightwire.integrations.engine.supply import Recipe, Supply, Version
-from weightwire.integrations.engine.trace import replay
 from weightwire.integrations.engine.weights import Weights
 from weightwire.protocol.names import checked_name, storage_content
 from weightwire.transfer.verbs.revive import proof_of

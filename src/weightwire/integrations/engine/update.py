@@ -12,8 +12,8 @@ from weightwire.integrations.engine.offers import Offers, Stock, processed_stock
 from weightwire.integrations.engine.outcome import Outcome
 from weightwire.integrations.engine.plan import Plan
 from weightwire.integrations.engine.reload import Reload, keeping_later_changes
+from weightwire.integrations.engine.replay import replay
 from weightwire.integrations.engine.supply import Recipe, Supply, Version, in_background
-from weightwire.integrations.engine.trace import replay
 from weightwire.integrations.engine.weights import Weights
 from weightwire.layout.layers import layer_order
 from weightwire.transfer.holding import Holding

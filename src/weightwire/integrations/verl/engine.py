@@ -17,7 +17,7 @@ from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
 import weightwire as ww
 from weightwire.errors import InvalidInput
-from weightwire.integrations.verl.hook import hooks_moved
+from weightwire.integrations.verl.hook import VERL
 from weightwire.integrations.verl.mirror import Mirror, copies_of
 from weightwire.integrations.verl.shares import Named, outline_names, require_one_outline, share_of
 from weightwire.memory.accelerator import available_kind
@@ -181,13 +181,13 @@ def _next_few(stream: Iterator[Named]) -> deque[Named]:
 
 def _require_tested_hooks(cls: type) -> None:
     if added := sorted(getattr(cls, "__abstractmethods__", ())):
-        raise InvalidInput(hooks_moved(f"an engine also needs {', '.join(added)}"))
+        raise InvalidInput(VERL.moved(f"an engine also needs {', '.join(added)}"))
     for hook, tested in _HOOKS.items():
         if (method := getattr(CheckpointEngine, hook, None)) is None:
-            raise InvalidInput(hooks_moved(f"there is no CheckpointEngine.{hook}()"))
+            raise InvalidInput(VERL.moved(f"there is no CheckpointEngine.{hook}()"))
         found = [name for name in inspect.signature(method).parameters if name != "self"]
         if found != tested:
-            raise InvalidInput(hooks_moved(f"{hook}() takes ({', '.join(found)})"))
+            raise InvalidInput(VERL.moved(f"{hook}() takes ({', '.join(found)})"))
 
 
 CheckpointEngineRegistry.register("weightwire")(WeightwireCheckpointEngine)

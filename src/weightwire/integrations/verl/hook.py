@@ -5,11 +5,11 @@ import importlib.util
 import logging
 import sys
 
-from weightwire.integrations.hooks import after_import
+from weightwire.integrations.hooks import Host, after_import
 
 log = logging.getLogger(__name__)
 
-TESTED = "0.9.1"
+VERL = Host("verl", "0.9.1", "choose another checkpoint backend")
 
 _ENGINES = "verl.checkpoint_engine"
 
@@ -19,15 +19,7 @@ def install() -> None:
     if is_known or importlib.util.find_spec(_ENGINES) is not None:
         after_import(_ENGINES, _register)
     else:
-        log.warning("%s", hooks_moved(f"there is no {_ENGINES}"))
-
-
-def hooks_moved(how: str) -> str:
-    version = getattr(sys.modules.get("verl"), "__version__", "of an unknown version")
-    return (
-        f"The checkpoint engine 'weightwire' was tested with verl {TESTED}, and in verl {version} "
-        f"{how}: install verl=={TESTED}, or choose another backend"
-    )
+        log.warning("%s", VERL.moved(f"there is no {_ENGINES}"))
 
 
 def _register() -> None:
@@ -35,4 +27,4 @@ def _register() -> None:
         importlib.import_module("weightwire.integrations.verl.engine")
     except (ImportError, AttributeError, TypeError) as error:
         # This runs inside verl's own import, which must succeed for the other backends.
-        log.warning("%s", hooks_moved(f"it cannot be registered ({error})"))
+        log.warning("%s", VERL.moved(f"it cannot be registered ({error})"))

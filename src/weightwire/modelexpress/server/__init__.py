@@ -19,7 +19,7 @@ class StockServer:
         basics = Basics()
         self._sources = Sources(store, settings.stale_after, settings.forget_after)
         self._versions = Versions(store, settings.forget_after)
-        self._models = Models(settings, store)
+        self._models = Models(settings)
         permits = Permits(self._sources, self._versions)
         self.mounts = [
             Mount(services.P2P, self._sources, permits),

@@ -9,7 +9,6 @@ from functools import partial
 import grpc
 
 from weightwire.addresses import Address
-from weightwire.coordinator.stores.base import Store
 from weightwire.errors import NotFound, WeightwireError, first_few
 from weightwire.modelexpress.protocol import model_pb2 as pb
 from weightwire.modelexpress.server.models import snapshots
@@ -33,7 +32,7 @@ _MAX_DETAILS = 600  # Of a status, where a character may take 12 bytes and a cli
 
 
 class Models:
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._timeout, self._cache = settings.timeout, Cache(settings)
         self._origins, self._patterns = Origins(settings), settings.origins
         self._downloads = Downloads(self._origins)
