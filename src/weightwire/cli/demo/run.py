@@ -1,7 +1,6 @@
-"""`weightwire demo`: a random twin fills from a model's holder, and then several replicas do."""
+"""A random twin fills from a model's holder, and then several replicas do."""
 
 import importlib.util
-import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from weightwire.cli.demo_swarm import REPLICA, run_swarm
+from weightwire.cli.demo.swarm import REPLICA, run_swarm
 from weightwire.cli.output import note, say, say_json
 from weightwire.cli.worker import Worker
 from weightwire.client import connect
 from weightwire.coordinator.server import serve_privately
 from weightwire.errors import InvalidInput, NotFound, TransferFailed, Unauthorized, Unavailable
+from weightwire.layout.dtypes import CODE_OF
+from weightwire.storage.reading.safetensors import header_for
 from weightwire.telemetry import format_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,8 +101,7 @@ def _tell_report(report: dict[str, Any], tell: _Tell) -> None:
 def _write_embedding(folder: Path) -> str:
     """With neither torch nor a network, one random tensor of a Llama stands for all of it."""
     values = np.random.default_rng(0).random((32000, 512), dtype=np.float32)
-    entry = {"dtype": "F32", "shape": values.shape, "data_offsets": (0, values.nbytes)}
-    header = json.dumps({"model.embed_tokens.weight": entry}).encode()
+    header = header_for([("model.embed_tokens.weight", CODE_OF["float32"], values.shape)], {})
     with (folder / "model.safetensors").open("wb") as file:
-        file.writelines((len(header).to_bytes(8, "little"), header, values.data))
+        file.writelines((header, values.data))
     return str(folder)

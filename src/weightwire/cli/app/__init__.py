@@ -5,6 +5,22 @@ from typing import Annotated
 import typer
 
 import weightwire
+from weightwire.cli.app.archive_commands import archive
+from weightwire.cli.app.cache_commands import cache
+from weightwire.cli.app.flags import (
+    URI_HELP,
+    ArchiveUri,
+    CacheDir,
+    Device,
+    Exclude,
+    Include,
+    Insecure,
+    Json,
+    Listen,
+    Peer,
+    Revision,
+    Server,
+)
 
 app = typer.Typer(
     help="Get model weights into the processes that need them. "
@@ -14,50 +30,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,  # They can print local variables, the token among them.
 )
-cache = typer.Typer(help="Look after the disk cache that `seed` fills.", no_args_is_help=True)
 app.add_typer(cache, name="cache")
-archive = typer.Typer(help="Look after the versions that `save` has written.", no_args_is_help=True)
 app.add_typer(archive, name="archive")
-
-_URI_HELP = "A folder, a file, a Hub model, or an s3://, gs:// or az:// address."
-Revision = Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")]
-Include = Annotated[
-    list[str] | None, typer.Option(metavar="PATTERN", help="Only such files. May be repeated.")
-]
-Exclude = Annotated[
-    list[str] | None, typer.Option(metavar="PATTERN", help="No such files. May be repeated.")
-]
-CacheDir = Annotated[
-    str | None, typer.Option(metavar="DIR", help="The cache.", show_default="~/.cache/weightwire")
-]
-ArchiveUri = Annotated[
-    str | None,
-    typer.Option(
-        "--archive",
-        metavar="URI",
-        help="A folder, or an s3://, gs:// or az:// address.",
-        show_default="WEIGHTWIRE_ARCHIVE",
-    ),
-]
-OneModel = Annotated[str | None, typer.Argument(help="Only this one.")]
-Server = Annotated[
-    str | None,
-    typer.Option(
-        metavar="HOST:PORT",
-        help="The coordinator, or several with commas between.",
-        show_default="localhost:8001",
-    ),
-]
-Insecure = Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")]
-Listen = Annotated[
-    str | None,
-    typer.Option(metavar="HOST:PORT", help="Wait here for this command on another host."),
-]
-Peer = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Join the command that listens there.")
-]
-Device = Annotated[str, typer.Option(help="Where this host's tensors are: cpu, cuda, cuda:1, xpu.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -119,7 +93,7 @@ def serve(
 
 @app.command()
 def seed(
-    uris: Annotated[list[str], typer.Argument(metavar="URI...", help=_URI_HELP)],
+    uris: Annotated[list[str], typer.Argument(metavar="URI...", help=URI_HELP)],
     revision: Revision = None,
     include: Include = None,
     exclude: Exclude = None,
@@ -148,13 +122,13 @@ def seed(
     from weightwire.cli.services import run_seed
 
     where = {"server": server, "host": host, "port": port, "insecure": insecure or None}
-    cache = {"cache_dir": cache_dir, "cache_bytes": cache_bytes}
-    run_seed(uris, revision, (include or None, exclude), drain_timeout, json, **where, **cache)
+    disk = {"cache_dir": cache_dir, "cache_bytes": cache_bytes}
+    run_seed(uris, revision, (include or None, exclude), drain_timeout, json, **where, **disk)
 
 
 @app.command()
 def pull(
-    uri: Annotated[str, typer.Argument(help=_URI_HELP)],
+    uri: Annotated[str, typer.Argument(help=URI_HELP)],
     to: Annotated[
         str | None,
         typer.Option(metavar="DIR", help="Where the files go.", show_default="a cache"),
@@ -171,101 +145,6 @@ def pull(
 
     choice = (include or None, exclude)
     pull_files(uri, to, revision, choice, json, server=server, insecure=insecure or None)
-
-
-@cache.command("list")
-def list_cache(cache_dir: CacheDir = None, json: Json = False) -> None:
-    """List what it holds, with the next to be evicted first."""
-    from weightwire.cli.files import list_entries
-
-    list_entries(cache_dir, json)
-
-
-@cache.command()
-def remove(
-    model: Annotated[str | None, typer.Argument(help="As `cache list` shows it.")] = None,
-    version: Annotated[str | None, typer.Argument(help="Or its first characters.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="All that is not in use.")] = False,
-    cache_dir: CacheDir = None,
-) -> None:
-    """Remove a model, or one version of it, unless it is in use."""
-    from weightwire.cli.files import remove_entries
-
-    remove_entries(cache_dir, model, version, everything)
-
-
-@cache.command()
-def verify(
-    model: OneModel = None,
-    version: Annotated[str | None, typer.Argument(help="Or its first characters.")] = None,
-    cache_dir: CacheDir = None,
-    json: Json = False,
-) -> None:
-    """Read every file, and compare it with the digests from when it was fetched."""
-    from weightwire.cli.files import verify_entries
-
-    verify_entries(cache_dir, model, version, json)
-
-
-@archive.command("list")
-def list_archive(model: OneModel = None, uri: ArchiveUri = None, json: Json = False) -> None:
-    """List its complete versions, oldest first."""
-    from weightwire.cli.archive import list_versions
-
-    list_versions(uri, model, json)
-
-
-@archive.command("verify")
-def verify_archive(
-    model: OneModel = None, version: OneModel = None, uri: ArchiveUri = None, json: Json = False
-) -> None:
-    """Rebuild every version, and compare it with the digests from when it was published."""
-    from weightwire.cli.archive import verify_versions
-
-    verify_versions(uri, model, version, json)
-
-
-@archive.command()
-def prune(
-    keep: Annotated[int, typer.Option(min=0, metavar="N", help="How many of each model's stay.")],
-    model: OneModel = None,
-    grace: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SECONDS",
-            help="Files of no version stay this long. It must exceed the longest save.",
-            show_default="a day",
-        ),
-    ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
-    uri: ArchiveUri = None,
-    json: Json = False,
-) -> None:
-    """Remove all but the last versions, and the bases that those need."""
-    from weightwire.cli.archive import prune_versions
-
-    prune_versions(uri, model, keep, grace, dry_run, json)
-
-
-@archive.command()
-def export(
-    model: str,
-    version: str,
-    to: Annotated[str, typer.Option(metavar="DIR", help="A folder that has no weights yet.")],
-    files_from: Annotated[
-        str | None,
-        typer.Option(metavar="URI", help="A checkpoint whose config and tokenizer to copy."),
-    ] = None,
-    file_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Of each file.", show_default="5GB")
-    ] = None,
-    uri: ArchiveUri = None,
-    json: Json = False,
-) -> None:
-    """Write a version as an ordinary Hugging Face checkpoint."""
-    from weightwire.cli.archive import export_version
-
-    export_version(uri, model, version, to, files_from, file_size, json)
 
 
 @app.command()
@@ -378,6 +257,6 @@ def doctor(
 @app.command()
 def demo(json: Json = False) -> None:
     """Fill several replicas of a real model at once, killing one on the way."""
-    from weightwire.cli.demo import run_demo
+    from weightwire.cli.demo.run import run_demo
 
     run_demo(json)

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from weightwire.cli.demo_replicas import FILL_SECONDS
+from weightwire.cli.demo.replicas import FILL_SECONDS
 from weightwire.cli.worker import Worker
 from weightwire.telemetry import format_bytes
 
-REPLICA = "weightwire.cli.demo_replicas:Replica"
+REPLICA = "weightwire.cli.demo.replicas:Replica"
 
 _NAMES = [f"replica {number}" for number in range(1, 5)]
 _VICTIM = _NAMES[1]
