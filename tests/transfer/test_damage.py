@@ -38,3 +38,21 @@ def test_a_request_whose_offset_is_damaged_brings_no_other_slice(reader_behind):
     into, damaged = torch.zeros(200, 10, dtype=torch.int32), []
     reader_behind(move_the_slice).pull("m", "1", {"w": ww.Shard(into, (0, 20), WEIGHTS.shape)})
     assert damaged and torch.equal(into, WEIGHTS[:, 20:30])
+
+
+@pytest.mark.parametrize("times", [2, 3])
+def test_damaged_tensors_are_read_again_but_not_for_ever(reader_behind, times):
+    def flip(data):
+        if (at := data.find(first)) < 0 or len(damaged) == times:
+            return data
+        damaged.append(at)
+        return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+    first, damaged = WEIGHTS[0, :4].numpy().tobytes(), []
+    reader = reader_behind(flip)
+    if times == 2:
+        assert torch.equal(reader.pull("m", "1").tensors["w"], WEIGHTS)
+    else:
+        with pytest.raises(ww.TransferFailed, match=r"3 attempts.*failed their check"):
+            reader.pull("m", "1")
+    assert len(damaged) == times

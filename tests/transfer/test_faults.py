@@ -71,9 +71,13 @@ def test_a_change_in_the_publishers_tensor_is_caught(connect, model, transport, 
 def test_a_bit_flipped_on_the_way_is_refused(seeded, connect, transport):
     name, holder = seeded()
     holder.call("garble_reads", "flip")
-    client = connect(transport=transport)
-    with pytest.raises(ww.TransferFailed, match="failed their check"):
-        client.pull(*name, blank_like(layouts.plain()))
+    client, into = connect(transport=transport), blank_like(layouts.plain())
+    if transport == "tcp":  # The piece is read again.
+        assert "failed their check" in client.pull(*name, into, serve=False).report.fallbacks[0]
+        assert_same_bytes(into, layouts.plain())
+    else:
+        with pytest.raises(ww.TransferFailed, match="failed their check"):
+            client.pull(*name, into)
     assert client.versions(name[0])[0].holders == 1
 
 

@@ -89,8 +89,7 @@ def test_a_changed_tensor_counts_at_both_ends_and_a_garbled_read_at_one(watched,
 
     holder.call("publish", model, "plain", version="2", **SMALL)
     holder.call("garble_reads", "flip")
-    with pytest.raises(ww.WeightwireError, match="failed their check"):
-        reader.call("pull", model, "2")
+    assert "failed their check" in reader.call("pull", model, "2")["fallbacks"][0]
     assert reader.scrape()("digest_failures_total") == 2
     assert (holder.scrape()("spoiled_holdings_total"), holder.scrape()("holdings")) == (1, 1)
 

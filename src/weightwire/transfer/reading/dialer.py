@@ -23,7 +23,7 @@ from weightwire.telemetry import printable
 from weightwire.transfer.node import Node
 from weightwire.transfer.reading.handshake import Refused, is_about_token
 from weightwire.transfer.reading.peer_source import PeerSource
-from weightwire.transfer.reading.source import Stuck
+from weightwire.transfer.reading.source import Garbled, Stuck
 from weightwire.transfer.serving.relay import Relay
 from weightwire.transport.channel import LinkError
 from weightwire.transport.tls import Distrusted
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _MAX_DOUBLINGS = 4
 _MAX_NAMED = 64
+_MAX_GARBLED = 3  # One flipped bit should not end a long pull, and a bad link soon should.
 _HEDGE_SECONDS = 1.0  # After this much silence others are dialled too, though the attempt goes on.
 
 
@@ -57,6 +58,7 @@ class _History:
     errors: dict[str, LinkError] = field(default_factory=dict)  # By transport, the latest last.
     detours: dict[str, None] = field(default_factory=dict)
     attempts: int = 0
+    garbled: int = 0
     retry_at: float = 0.0
     answered: bool = False
     lacks_rdma: bool = False
@@ -307,7 +309,8 @@ class Dialer:
         history.errors[transport] = detached(error)
         history.untried = [way for way in history.untried if way != transport]
         history.retriable = [way for way in history.retriable if way != transport]
-        if not error.lasting:
+        history.garbled += isinstance(error, Garbled)
+        if not error.lasting and history.garbled < _MAX_GARBLED:
             history.retriable.append(transport)
         if isinstance(error, Stuck):
             history.untried, history.retriable = [], history.retriable + history.untried

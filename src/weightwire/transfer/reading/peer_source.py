@@ -26,7 +26,15 @@ from weightwire.telemetry import metrics, printable
 from weightwire.transfer.node import Node
 from weightwire.transfer.reading.connections import Connection
 from weightwire.transfer.reading.handshake import Refused, ask, hear_greeting, shake_hands
-from weightwire.transfer.reading.source import Answer, Base, NotYet, OutOfReach, PatchSource, Stuck
+from weightwire.transfer.reading.source import (
+    Answer,
+    Base,
+    Garbled,
+    NotYet,
+    OutOfReach,
+    PatchSource,
+    Stuck,
+)
 from weightwire.transport.base import AskAgain, Transport, Unreadable
 from weightwire.transport.channel import Channel, LinkError
 
@@ -123,10 +131,10 @@ class PeerSource:
                 metrics.digest_failures.add(self.transport)
                 self._transport.start_afresh(serving=False)  # As the holder is about to.
                 self._ask(channel, Request(verify=wanted), "intact")  # It withdraws if at fault.
-                raise LinkError(
+                raise Garbled(
                     f"the bytes of {window.name_at(int(wrong[0]))!r} failed their check, though "
                     "its copy is intact: suspect the network, or another writer of the destination",
-                    lasting=True,
+                    lasting=self._transport.one_sided,  # Then the addresses are the likely cause.
                 )
         return expected
 

@@ -24,6 +24,10 @@ class Stuck(LinkError):
     """The holder itself is the trouble, so another transport would do no better."""
 
 
+class Garbled(LinkError):
+    """Bytes failed their check, though the holder's copy is intact."""
+
+
 class Share(NamedTuple):
     """The parcels that a source is to supply, where that is not all that it has."""
 
