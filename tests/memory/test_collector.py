@@ -6,7 +6,7 @@ import torch
 
 from weightwire.memory.collector import collector_paused
 from weightwire.memory.tensors import memory_of
-from weightwire.storage.safetensors import header_for, read_header
+from weightwire.storage.reading.safetensors import header_for, read_header
 
 
 @pytest.fixture

@@ -41,7 +41,6 @@ class Head:
     """One who takes its ranges of some files in order. Positions are those of `Stored`."""
 
     files: Hashable
-    joined_at: float
     moved_at: float
     tenants: int = 0
     asking: list[int] = field(default_factory=list)  # Where each request under way starts.
@@ -92,8 +91,7 @@ class Cells:
     def joined_by(self, name: Hashable, files: Hashable) -> Iterator[Head]:
         """All who give the same name are one head."""
         with self._changed:
-            now = time.monotonic()
-            head = self._heads.setdefault(name, Head(files, now, now))
+            head = self._heads.setdefault(name, Head(files, time.monotonic()))
             head.tenants += 1
         try:
             yield head
