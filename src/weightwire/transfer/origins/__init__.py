@@ -1,4 +1,5 @@
 """The sources that are not peers, and come after them: storage, the archive, and `outside` systems.
 
-A reader of remote storage asks other readers to be its `helpers`, through their `helper_service`.
+`last_resorts` has them all for one pull. A reader of remote storage asks other readers to be its
+`helpers`, through their `helper_service`.
 """

@@ -11,8 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
-from weightwire import storage
-from weightwire.errors import NotFound, Unauthorized, Unavailable, WeightwireError
+from weightwire.errors import Unavailable, WeightwireError
 from weightwire.fabric.partial_holders import worth_a_try, worth_dialling
 from weightwire.fabric.swarm import FEEDS, Swarm, is_complete, may_read, suffices
 from weightwire.layout.ledger import Ledger
@@ -22,35 +21,18 @@ from weightwire.memory.digests import SUM64
 from weightwire.protocol.coordinator_pb2 import Holder, Name, Rank, Record, Version
 from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
 from weightwire.protocol.names import show, storage_content
-from weightwire.storage.archive.records import Damaged
 from weightwire.storage.reading.origin import Origin
-from weightwire.telemetry import Stage, Stopwatch, metrics
-from weightwire.telemetry.vocabulary import Fallback
+from weightwire.telemetry import Stage, Stopwatch
 from weightwire.transfer.discovery.roster import Roster
 from weightwire.transfer.node import Node
-from weightwire.transfer.origins.archive_source import ArchiveSearch
-from weightwire.transfer.origins.helper_service import HelperService
-from weightwire.transfer.origins.helpers import Helpers
-from weightwire.transfer.origins.outside import Outside, Outsiders
-from weightwire.transfer.origins.storage_source import (
-    PinnedOrigin,
-    StorageFailed,
-    StorageFallback,
-    is_in_storage,
-)
-from weightwire.transfer.reading.accounts import Received
+from weightwire.transfer.origins.last_resorts import LastResorts
+from weightwire.transfer.origins.outside import Outside
+from weightwire.transfer.reading.accounts import Account, Received
 from weightwire.transfer.reading.connections import make_room_for
 from weightwire.transfer.reading.dialer import Dialer
 from weightwire.transfer.reading.feeds import Feeds
-from weightwire.transfer.reading.ranks import (
-    catalog_of_ranks,
-    has_unheard_rival,
-    ranks_awaited,
-    ranks_gone,
-    require_agreement,
-)
+from weightwire.transfer.reading.ranks import catalog_of_ranks, has_unheard_rival, require_agreement
 from weightwire.transfer.reading.source import Share, Source, Stuck
-from weightwire.transfer.results import Report, SourceReport
 from weightwire.transfer.serving.relay import Relay
 from weightwire.transport.channel import LinkError
 
@@ -88,14 +70,10 @@ class Sources:
         self._spent = 0.0
         self._dialer = Dialer(node, self.relay, max(timeout, MIN_ATTEMPT_SECONDS), self.wake)
         self._feeds = Feeds(self.roster, self._dialer, self.relay, self.wake)
-        self._pinned = PinnedOrigin(
-            name, origin if isinstance(origin, Origin) else None, node.reach(timeout)
+        self.resorts = LastResorts(
+            node, name, origin, timeout, self.roster, self.relay, self.wake, self.received
         )
-        self._storage = StorageFallback(node, self._pinned, timeout)
-        self.outsiders = Outsiders(origin if isinstance(origin, Outside) else None, self.received)
-        self._search = ArchiveSearch(node, timeout)
-        self._helpers = Helpers(node, self.roster, self.relay, self._allowance, self.wake)
-        self._helper_service: HelperService | None = None
+        self.account = Account(self.roster, self._dialer, self._feeds, self.resorts, self.received)
         self._digest_kind = ""
         self._considered: Swarm | None = None
         self._wants_catalog = self._lacking = self._starving = self._cancelled = False
@@ -116,32 +94,18 @@ class Sources:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
         self.roster.leave(announced=False)
-        self._helper_service.leave() if self._helper_service else self._pinned.rest()
-        for reason in self._fallback_reasons():
-            metrics.fallbacks.add(reason)
+        self.resorts.leave()
+        self.account.count_fallbacks()
 
     @property
     def record(self) -> Record:
         return self.roster.record
 
-    @property
-    def fallbacks(self) -> list[str]:
-        stored = [f"storage was passed over: {why}" for why in self._storage.failures]
-        passed_over = self._dialer.fallbacks + self._helpers.fallbacks + stored
-        passed_over += self.outsiders.failures
-        return self._pinned.notes + self._storage.detours + self.roster.notes + passed_over
-
     def join(self, digest_kind: str, excluded: set[str]) -> None:
         """Once `roster.me` says what is wanted. `excluded` serve the destination itself."""
         self._digest_kind, self._dialer.on_device = digest_kind, digest_kind == SUM64
-        self._feeds.excluded, me, record = excluded, self.roster.me, self.record
-        # An owner's ranges are read at its pace, so one that is throttled would hold up the rest.
-        can_help = me.transports and not self._node.settings.max_upload_rate
-        if can_help and is_in_storage(record) and storage.is_remote(record.name.model):
-            me.reading.reads_for_others, node = True, self._node
-            self._helper_service = HelperService(
-                node.helper_services, self.relay, record.content, self._pinned, node.cells
-            )
+        self._feeds.excluded = excluded
+        self.resorts.offer_help()
         with self.clock.during("discovery"):
             self.roster.join(excluded, self._timeout)
 
@@ -177,9 +141,9 @@ class Sources:
             return True
 
         with self.clock.during("planning"):
-            self.until(enough, ledger.may_gain_from)
+            self._until(enough, ledger.may_gain_from)
 
-    def until(self, enough: Callable[[list[Source]], _T | None], may_help: _MayHelp) -> _T:
+    def _until(self, enough: Callable[[list[Source]], _T | None], may_help: _MayHelp) -> _T:
         """Open sources until `enough` makes something of them."""
         self._dialer.collect()
         while (result := enough(self.usable())) is None:
@@ -224,21 +188,22 @@ class Sources:
             # The others stay until those that replace them have answered.
             others = [s for s in found if s not in feeds and ledger.may_gain_from(s.manifest)]
             feeds |= dict.fromkeys(others, max(FEEDS // max(len(others), 1), 1))
-        if (stored := self._storage.source) in feeds and stored is not None:
+        if (stored := self.resorts.storage.source) in feeds and stored is not None:
             peers = frozenset(source.manifest for source in feeds if source is not stored)
-            feeds |= dict.fromkeys([stored, *self._helpers.tend(stored, ledger.plan, peers)], FEEDS)
+            helpers = self.resorts.helpers.tend(stored, ledger.plan, peers)
+            feeds |= dict.fromkeys([stored, *helpers], FEEDS)
         self.reads_from_relay = any(self._feeds.is_relay(source.id) for source in feeds)
         return feeds
 
     def share_of(self, source: Source) -> Share | None:
-        return self._helpers.share_of(source)
+        return self.resorts.helpers.share_of(source)
 
     def heard(self, source: Source, nbytes: int) -> bool:
         """From a lane: a source sent `nbytes`, or "not yet". Returns whether to go on with it."""
         self._starving = not nbytes
         if nbytes:
             self._spent = 0
-            self._helpers.heard(source, nbytes)
+            self.resorts.helpers.heard(source, nbytes)
         return self._feeds.heard(source, nbytes)
 
     def wait(self) -> None:
@@ -252,27 +217,21 @@ class Sources:
             self._spent += time.monotonic() - began
 
     def open_sources(self) -> list[Source]:
-        return [*self._holders_and_storage(), *self._helpers.open_sources()]
+        return [*self._holders_and_storage(), *self.resorts.helpers.open_sources()]
 
     def drop(self, source: Source, error: LinkError | None) -> None:
         """Close a source that nothing reads from any more. An error is held against it."""
-        if isinstance(error, StorageFailed) and error.kind is Damaged:
-            metrics.digest_failures.add(source.transport)
-        if source in self._helpers.open_sources():
-            return self._helpers.drop(source, error)
+        if source in self.resorts.helpers.open_sources():
+            return self.resorts.drop(source, error)
         self._starving |= error is not None and self.began_writing  # Answering is no progress.
-        if source is self._storage.source:
-            self._storage.close(error)
-        elif source in self.outsiders.sources:
-            self.outsiders.drop(source, error)
+        if source in self.resorts.sources:
+            self.resorts.drop(source, error)
         else:
             self._dialer.drop(source.id, error)
 
     def close(self) -> None:
         self._dialer.close()
-        self._helpers.close()
-        self._storage.close(None)
-        self.outsiders.close()
+        self.resorts.close()
         self.roster.watch_holders(False)
         self._node.connections.sweep()
 
@@ -281,37 +240,12 @@ class Sources:
         self._cancelled = True
         self.wake()
 
-    def report(self, nbytes: int, stages: dict[str, float]) -> Report:
-        sources = tuple(
-            SourceReport(address, transport, count, name)
-            for (address, transport, name), count in self.received.items()
-        )
-        moved, seconds = self.received.total(), sum(stages.values())
-        fallbacks, checked = tuple(self.fallbacks), not self.record.unchecked
-        return Report(nbytes, moved, seconds, stages, sources, fallbacks, checked)
-
-    def _fallback_reasons(self) -> list[Fallback]:
-        """The kinds of thing that `fallbacks` tells of."""
-        dialer, used, notes = self._dialer, self.received.transports, self.roster.notes
-        unasked = [n for n in notes if n.startswith(("no peer was asked", "no relay was asked"))]
-        failures = self._pinned.notes + self._helpers.fallbacks + self._storage.failures
-        failures += self.outsiders.failures
-        found: dict[Fallback, object] = {
-            "to_tcp": dialer.fell_to_tcp and "tcp" in used,
-            "to_storage": (dialer.has_failures or unasked) and "storage" in used,
-            "source_failed": dialer.has_failures or failures or notes != unasked,
-            "no_coordinator": unasked,
-            "slow_path": dialer.has_detours or self._storage.detours,
-        }
-        return [reason for reason, applies in found.items() if applies]
-
     def _await_catalog(self, may_help: _MayHelp, *, headers_only: bool) -> Manifest:
         def first(found: list[Source]) -> Manifest | None:
-            if self.outsiders.catalog is not None:
-                return self.outsiders.catalog
-            catalog = (
-                self._storage.catalog if self._dialer.catalog is None else self._dialer.catalog
-            )
+            if self.resorts.outsiders.catalog is not None:
+                return self.resorts.outsiders.catalog
+            if (catalog := self._dialer.catalog) is None:
+                catalog = self.resorts.storage.catalog
             if catalog is None and found and self.record.shares:
                 with self.clock.during("planning"):
                     return catalog_of_ranks(self.record, self.roster.swarm, found, self._node)
@@ -320,9 +254,9 @@ class Sources:
         def is_needed(held: Manifest | None) -> bool:
             return may_help(held) or (held is None and bool(self.record.shares))
 
-        self._wants_catalog, self._storage.headers_only = True, headers_only
-        catalog = self.until(first, is_needed)
-        self._wants_catalog = self._storage.headers_only = False
+        self._wants_catalog, self.resorts.storage.headers_only = True, headers_only
+        catalog = self._until(first, is_needed)
+        self._wants_catalog = self.resorts.storage.headers_only = False
         return catalog
 
     def _draft(self, ledger: Ledger, found: list[Source]) -> Plan | None:
@@ -342,17 +276,14 @@ class Sources:
     def _ranks_among(self, found: list[Source]) -> dict[Source, Rank]:
         listed = {source: self.roster.swarm.members.get(source.id, Holder()) for source in found}
         ranks = {source: each.rank for source, each in listed.items() if each.HasField("rank")}
-        return ranks | {s: rank for s, rank in self.outsiders.ranks.items() if s in listed}
+        return ranks | {s: rank for s, rank in self.resorts.outsiders.ranks.items() if s in listed}
 
     def usable(self) -> list[Source]:
         failed = self._dialer.condemned()
         return [source for source in self._holders_and_storage() if source.id not in failed]
 
     def _holders_and_storage(self) -> list[Source]:
-        return [*self._dialer.open.values(), *self._last_resorts()]
-
-    def _last_resorts(self) -> list[Source]:
-        return [*filter(None, [self._storage.source]), *self.outsiders.sources]
+        return [*self._dialer.open.values(), *self.resorts.sources]
 
     def _pin_again(self) -> None:
         """Until something depends on the record, a newer one under its name does just as well."""
@@ -362,7 +293,7 @@ class Sources:
             self._feeds.clear()
 
     def _dial_picks(self) -> None:
-        while not self._last_resorts() or self._can_leave_storage():
+        while not self.resorts.sources or self._can_leave_storage():
             self._feeds.update()
             members, wanted = self.roster.swarm.members, self._feeds.wanted()
             for holder in filter(None, map(members.get, wanted)):
@@ -437,21 +368,16 @@ class Sources:
 
     def _open_storage(self) -> bool:
         with self.clock.during("wire"), self.relay.receiving():  # Headers are read here.
-            if opened := self._storage.open(self.record, self._digest_kind):
+            if opened := self.resorts.storage.open(self.record, self._digest_kind):
                 self._feeds.clear()
         return opened
 
     def _open_outsiders(self, may_help: _MayHelp) -> bool:
         with self.clock.during("handshake"), self.relay.receiving():
-            is_new = self.outsiders.catalog is None and self._adopt_archive()
-            if opened := self.outsiders.open(may_help, self._digest_kind):
+            is_new = self.resorts.adopt_archive()
+            if opened := self.resorts.outsiders.open(may_help, self._digest_kind):
                 self._feeds.clear()
         return opened or is_new
-
-    def _adopt_archive(self) -> bool:
-        if (archived := self._search.look(self.record, self.roster.archived)) is not None:
-            self.outsiders = Outsiders(archived, self.received)
-        return archived is not None
 
     def _check_time(self) -> None:
         """Raises once there is no time left, or nothing left to wait for."""
@@ -470,7 +396,7 @@ class Sources:
             self.wake()
         elif self._spent >= self._allowance:
             self._dialer.give_up()
-            raise self._explain()
+            raise self._failure()
         elif self._lacking and self._is_hopeless():
             try:
                 # The roster's own thread may have been the one to hear the news.
@@ -478,41 +404,16 @@ class Sources:
                     return
             except Unavailable as error:
                 log.debug("No news of %s: %s", show(self._name), error)
-            raise self._explain()
+            raise self._failure()
 
     def _is_hopeless(self) -> bool:
         dialer = self._dialer
         if dialer.dialling or dialer.condemned() or self._woken.is_set():
             return False
-        is_gone = self.roster.newer is not None or self.outsiders.has_given_up
-        is_gone |= bool(self.roster.archived and self._search.failure)
+        is_gone = self.roster.newer is not None or self.resorts.has_given_up
         return not self._timeout or (
             not dialer.retriable() and (self.began_writing or is_gone or dialer.refused_for_good())
         )
 
-    def _explain(self) -> WeightwireError:
-        members = self.roster.swarm.members
-        reasons = self._dialer.account(starved=not self._lacking)
-        reasons += ranks_gone(self.record, self.roster.swarm)
-        reasons += map(ranks_awaited, self.roster.incomplete)
-        if self.roster.newer is not None:
-            reasons.insert(0, "it has been published again with other bytes")
-        reasons += [f"storage: {why}" for why in self._storage.failures]
-        reasons += self.outsiders.failures
-        reasons += [f"the archive: {why}" for why in [self._search.failure] if why]
-        if not members.keys().isdisjoint(self._feeds.excluded):
-            reasons.append("this process serves it from memory that the pull would overwrite")
-        why = "; ".join(reasons) or (
-            f"it has had no holder for {self._timeout:g} s, so publish or load it again"
-            if all(map(self._feeds.is_relay, members))
-            else "its holders have only part of what is needed"
-        )
-        if self._dialer.all_want_another_token():
-            return Unauthorized(
-                f"No holder of {show(self._name)} shares this token or a grant ({why}): give every "
-                "process the same WEIGHTWIRE_TOKEN, or under rules see that all reach the "
-                "coordinator"
-            )
-        if (kind := self._storage.refusal) in (Unauthorized, NotFound) and kind is not None:
-            return kind("; ".join(reasons))
-        return Unavailable(f"No source can supply {show(self._name)}: {why}")
+    def _failure(self) -> WeightwireError:
+        return self.account.failure(self._name, self._timeout, starved=not self._lacking)

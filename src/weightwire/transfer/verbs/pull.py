@@ -80,7 +80,7 @@ def pull(
     if sources.roster.reached:
         node.following.tell(name.model)
 
-    report = sources.report(fill.memory.manifest.nbytes, clock.stop())
+    report = sources.account.report(fill.memory.manifest.nbytes, clock.stop())
     clock.facts |= facts_of(report)
     tensors: Callable[[], Mapping[str, Any]]
     if folder is not None:
@@ -197,7 +197,7 @@ class _TensorPull(PullJob):
         sources.began_writing = True
         with failing_loudly(lambda: fill.dirty and self._staged is None):
             fetch(fill, sources, is_main=True)
-            sources.outsiders.confirm()
+            sources.resorts.outsiders.confirm()
             self._clock.switch("apply")
             if rehearsed is not None:
                 fill.mark_dirty()

@@ -102,7 +102,7 @@ class _Stream:
         node.remember_stamp(sources.record)
         node.following.finish(sources.record)
         node.following.tell(name.model)
-        clock.facts |= facts_of(sources.report(wanted.nbytes, {}))
+        clock.facts |= facts_of(sources.account.report(wanted.nbytes, {}))
         return ready
 
     def _plan(self, sources: Sources, names: list[str] | None) -> Ledger:
