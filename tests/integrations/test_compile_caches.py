@@ -50,7 +50,7 @@ def read(folder):
 
 
 def snapshots(home):
-    return list(home.glob(".cache/weightwire/.compile-caches/*/files"))
+    return list(home.glob(".cache/weightwire/.compile-caches-1/*/files"))
 
 
 def triton(home):

@@ -141,7 +141,7 @@ def test_release_waits_for_a_stock_readers_lease(stock_peers, server, connect):
     with ThreadPoolExecutor(1) as pool:
         releasing = pool.submit(holding.release)
         eventually(lambda: reader.call("ready", **FIELDS) == [])
-        assert offering.readers == 1 and not releasing.done()
+        assert offering._offering.readers == 1 and not releasing.done()
         reader.call("end_lease")
         releasing.result()
 

@@ -142,7 +142,7 @@ def test_our_ranks_to_a_stock_generator(stock_peers, server, calls, connect):
         assert generator.call("state", uid) == "STAGING"
         mx.offer(holdings[1], uid, create=True, digests=True)
         assert generator.call("read", uid) == [sha256_of(state(step)), [True]]
-        agents.append(json.loads(first.manifest().manifest)["agent_name"])
+        agents.append(json.loads(first._offering.manifest().manifest)["agent_name"])
         for holding in holdings:
             holding.release()
         assert generator.call("state", uid) == "RELEASING"
@@ -169,7 +169,7 @@ def test_our_rank_beside_a_stock_one_in_a_stock_controllers_version(
     with ThreadPoolExecutor(1) as pool:
         releasing = pool.submit(holding.release)
         eventually(lambda: trainer.call("state", "v") == "RELEASING")
-        assert offering.manifest().manifest and not releasing.done()
+        assert offering._offering.manifest().manifest and not releasing.done()
         calls.DeleteVersionLease(version_id="v", worker_id="g", lease_id=lease.lease_id)
         releasing.result()
     assert [s.source_slot_id for s in calls.ListWeightVersionShards(version_id="v").shards] == slots

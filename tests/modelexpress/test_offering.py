@@ -46,7 +46,7 @@ def test_the_worker_service(connect):
             assert code_of(call) == "INVALID_ARGUMENT"
             assert code_of(call, mx_source_id="0" * 16) == "FAILED_PRECONDITION"
             assert code_of(call, **SOURCE, worker_id="other") == "FAILED_PRECONDITION"
-        assert offering.readers == 0
+        assert offering._offering.readers == 0
         granted = desk.PrepareTensorRead(**SOURCE, worker_id=offering.worker_id)
         manifest = desk.GetTensorManifest(**SOURCE)
         assert granted.manifest == manifest and (manifest.worker_rank, manifest.accelerator) == (
@@ -60,7 +60,7 @@ def test_the_worker_service(connect):
         assert code_of(desk.GetArtifactManifestHeader, **SOURCE) == "NOT_FOUND"
         assert code_of(desk.GetWeightVersionShardManifest, version_id="v") == "NOT_FOUND"
 
-        offering.withdraw()
+        offering._offering.withdraw()
         assert code_of(desk.GetTensorManifest, **SOURCE) == "UNAVAILABLE"
         assert code_of(desk.PrepareTensorRead, **SOURCE) == "UNAVAILABLE"
         ends = [code_of(desk.ReleaseTensorRead, **SOURCE, lease_id=granted.lease_id) for _ in "12"]
@@ -141,7 +141,9 @@ def test_a_leased_version_is_cut_off_at_the_timeout_and_its_agent_never_used_aga
     for uid in "12":
         holding = client.publish("m", uid, tensors)
         names.append(
-            json.loads(mx.offer(holding, uid, create=True).manifest().manifest)["agent_name"]
+            json.loads(mx.offer(holding, uid, create=True)._offering.manifest().manifest)[
+                "agent_name"
+            ]
         )
         assert r.lease(calls, uid=uid) == "OK"
         holding.release(timeout=0.05)

@@ -149,7 +149,7 @@ def test_a_restarted_trainers_bytes_never_mix_with_its_earlier_ones(connect, cal
         holding = connect().publish("m", str(seed), state(seed))
         offering = mx.offer(holding, "v", slot="a", digests=digests)
         assert sha256_of(mx.pull(connect(), "v").tensors) == sha256_of(state(seed))
-        offering._held.close()  # As a crash would, with no farewell.
+        offering._offering._held.close()  # As a crash would, with no farewell.
 
 
 def test_a_version_that_our_own_ranks_fill_is_read_as_ours(connect):
@@ -241,7 +241,7 @@ def test_a_faulty_manifest_is_refused_before_any_write(connect, monkeypatch):
 
 def test_a_manifest_must_be_the_one_that_was_announced(connect):
     (offering,) = offered(connect, [state(1)])
-    manifest = offering.manifest()
+    manifest = offering._offering.manifest()
     manifest.manifest += b" "
     manifest.manifest_digest = hashlib.sha256(manifest.manifest).hexdigest()
     with pytest.raises(ww.Unavailable, match="not the one that it announced"):
@@ -296,11 +296,11 @@ def test_a_long_read_of_a_replica_takes_lease_after_lease(connect, monkeypatch):
     offering, seen = as_replica(connect().publish("m", "own", state(1)), IDENTITY), set()
 
     def outlast_some():
-        eventually(lambda: seen.update(offering._leases.copy()) or len(seen) > 4)
+        eventually(lambda: seen.update(offering._offering._leases.copy()) or len(seen) > 4)
 
     with after_first_piece(outlast_some):
         holding = mx.pull(connect(buffer_bytes="1MiB"), IDENTITY)
-    assert sha256_of(holding.tensors) == sha256_of(state(1)) and offering.readers == 0
+    assert sha256_of(holding.tensors) == sha256_of(state(1)) and offering._offering.readers == 0
 
 
 @pytest.mark.parametrize("central", [False, True])
@@ -308,7 +308,9 @@ def test_a_replica_that_stopped_waiting_for_us_fails_the_pull(connect, central):
     """Its memory can still be read, as a stock one's can while it takes new weights."""
     offering = as_replica(connect().publish("m", "own", state(1)), IDENTITY, central=central)
     with (
-        after_first_piece(lambda: (offering.withdraw(), offering._leases.clear())),
+        after_first_piece(
+            lambda: (offering._offering.withdraw(), offering._offering._leases.clear())
+        ),
         pytest.raises(ww.TransferFailed, match="may have changed meanwhile"),
     ):
         mx.pull(client := connect(buffer_bytes="1MiB"), IDENTITY)
@@ -318,7 +320,7 @@ def test_a_replica_that_stopped_waiting_for_us_fails_the_pull(connect, central):
 def test_a_replica_that_came_back_in_mid_pull_fails_it(connect):
     offering = as_replica(connect().publish("m", "own", state(1)), IDENTITY, central=True)
     with (
-        after_first_piece(lambda: offering._announce(20)),
+        after_first_piece(lambda: offering._offering._announce(20)),
         pytest.raises(ww.TransferFailed, match="may have changed meanwhile"),
     ):
         mx.pull(connect(buffer_bytes="1MiB"), IDENTITY)

@@ -42,7 +42,7 @@ def run_coordinator(
         coordinator = Coordinator(listen, settings, partial(StockServer, settings))
         running.enter_context(coordinator)
         ready = {"address": coordinator.address, "http_address": coordinator.http_address}
-        sentence = f"The coordinator is listening on {coordinator.listening_on}"
+        sentence = f"The coordinator is listening on {coordinator._listening_on}"
         if coordinator.http_address is not None:
             scheme = "https" if settings.requires_tls else "http"
             sentence += f", with its page at {scheme}://{coordinator.http_address}/"

@@ -118,7 +118,7 @@ class Coordinator:
         )
         opened.callback(self._drain)
         self._server.start()
-        self.listening_on, self.address = str(bound), str(_to_dial(bound))
+        self._listening_on, self.address = str(bound), str(_to_dial(bound))
         if extension is not None:
             opened.callback(extension.close)
             extension.start(_to_dial(bound))

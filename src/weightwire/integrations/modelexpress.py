@@ -6,14 +6,15 @@ Their ports check no token, and their bytes usually come with no digests.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from weightwire.addresses import parse_address
 from weightwire.aliases import peer_defaults
 from weightwire.client import Client
 from weightwire.errors import InvalidInput
 from weightwire.layout.manifest import Manifest
-from weightwire.modelexpress.offering.base import Offering, Ports
+from weightwire.modelexpress.offering import base
+from weightwire.modelexpress.offering.base import Ports
 from weightwire.modelexpress.offering.memory import device_id_of
 from weightwire.modelexpress.offering.replica import ReplicaOffering
 from weightwire.modelexpress.offering.trainer import TrainerOffering, slot_of
@@ -67,6 +68,33 @@ class Identity:
     def source_id(self) -> str:
         """As `weightwire status` shows it."""
         return source_id(_message_of(self))
+
+
+class Offering:
+    """Lasts until its own `release`, or its holding's. Dropping it does not release it."""
+
+    def __init__(self, offering: base.Offering) -> None:
+        self._offering = offering
+
+    @property
+    def worker_id(self) -> str:
+        """As `weightwire status` shows it."""
+        return self._offering.worker_id
+
+    @property
+    def address(self) -> str:
+        """Where stock readers ask for its manifest. Empty with central metadata."""
+        return self._offering.address
+
+    def release(self, *, timeout: float | None = None) -> None:
+        """Admit no new stock readers, and wait up to `timeout` for those under way."""
+        self._offering.release(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
 
 
 def pull(
@@ -134,7 +162,7 @@ def offer(
         ports = Ports(_port(port, defaults.port, device), _port(metadata_port, None, device))
         uid = _uid(target)
         filling = TrainerOffering(node, served, uid, own, slots if create else [], digests)
-        return filling.start(ports)
+        return Offering(filling.start(ports))
     _only_for("a version's uid", slot=slot, create=create or None, digests=digests or None)
     serverless = defaults.service is not None if serverless is None else serverless
     central = defaults.central and not serverless if central is None else central
@@ -145,9 +173,10 @@ def offer(
         _port(metadata_port, defaults.metadata_port, device),
     )
     identity, expected = _message_of(target), _expected_of(served, model)
-    return ReplicaOffering(
+    replica = ReplicaOffering(
         node, served, identity, _rank(rank), expected, central=central, listed=not serverless
-    ).start(ports)
+    )
+    return Offering(replica.start(ports))
 
 
 def tensors(model: object) -> "dict[str, torch.Tensor]":
@@ -214,8 +243,9 @@ def _rank(rank: int | None) -> int:
     return 0 if rank is None else check_count("rank", rank, 0, MAX_RANKS - 1)
 
 
-def _port(given: int | None, base: int | None, device: int) -> int:
-    return check_count("port", (base + device if base else 0) if given is None else given, 0, 65535)
+def _port(given: int | None, first: int | None, device: int) -> int:
+    usual = first + device if first else 0
+    return check_count("port", usual if given is None else given, 0, 65535)
 
 
 def _service_address(pattern: str | None, rank: int) -> str:

@@ -52,7 +52,7 @@ class Shard:
         object.__setattr__(self, "global_shape", global_shape)
         object.__setattr__(self, "shape", shape)
 
-    def boxes(self) -> Iterator[tuple["torch.Tensor", tuple[int, ...]]]:
+    def _boxes(self) -> Iterator[tuple["torch.Tensor", tuple[int, ...]]]:
         """Views with one dimension for each of the global tensor's, and their offsets."""
         tensor, shape = self.tensor, tuple(self.shape or ())
         if tensor.shape == shape or not tensor.numel():

@@ -136,7 +136,7 @@ def flatten(named: Mapping[str, Any]) -> Rows:
             elif isinstance(item, Shard):
                 if fault_of(item.tensor):
                     refuse([name], [item.tensor])
-                views, whole = item.boxes(), tuple(item.global_shape)
+                views, whole = item._boxes(), tuple(item.global_shape)
             else:
                 names.append(name)
                 tensors.append(item)

@@ -65,6 +65,11 @@ class DirectoryClient(Link):
     ) -> pb.AnnounceReply:
         request = pb.AnnounceRequest(record=record, holder=holder)
         reply: pb.AnnounceReply = self.call("Announce", request, patience)
+        if reply.outcome not in pb.AnnounceReply.Outcome.values():
+            raise Unavailable(
+                f"The coordinator gave an answer of a later release (outcome {reply.outcome}): "
+                "upgrade weightwire here"
+            )
         return reply
 
     def heartbeat(

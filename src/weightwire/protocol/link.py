@@ -134,7 +134,7 @@ class Link:
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return Unspoken(
                 f"{who} does not speak this weightwire's protocol: check the `server` setting, "
-                "or upgrade it"
+                "or upgrade whichever is older"
             )
         if details.startswith("The ") or not _is_lost(error):
             return Unavailable(f"{who} failed. {details}")

@@ -128,7 +128,12 @@ class SqliteStore:
 
 
 def _later_format(version: int) -> str:
-    return f"a later weightwire wrote it, in format {version}" if version > FORMAT_VERSION else ""
+    if version <= FORMAT_VERSION:
+        return ""
+    return (
+        f"a later weightwire wrote it, in format {version}: upgrade this coordinator, or give it a "
+        "store of its own"
+    )
 
 
 def _open(path: str) -> sqlite3.Connection:
@@ -140,7 +145,8 @@ def _open(path: str) -> sqlite3.Connection:
         if owner != _APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise sqlite3.DatabaseError("it belongs to another program")
         if refusal := _later_format(version):
-            raise sqlite3.DatabaseError(refusal)
+            db.close()
+            raise InvalidInput(f"The store {path!r} cannot be opened, as {refusal}")
         # Holders announce themselves again, so the last commits need not survive a power cut.
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;" + _SCHEMA)
     except sqlite3.Error as error:

@@ -12,7 +12,7 @@ from typing import Any, Self
 from weightwire.client import Client
 from weightwire.integrations.compile_caches.cache import Cache, noting
 from weightwire.integrations.compile_caches.counters import NAMES, read_counters
-from weightwire.integrations.compile_caches.parts import Directory, Listed
+from weightwire.integrations.compile_caches.parts import VERSION, Directory, Listed
 from weightwire.integrations.compile_caches.snapshots import Snapshots
 from weightwire.storage.fetching.cache import Cache as DiskCache
 from weightwire.telemetry import printable
@@ -98,7 +98,7 @@ class CompileCaches:
         """The folders are found once, because the engines change the variables as they compile."""
         if not self._caches:
             root = DiskCache(self._settings).root
-            self._snapshots = Snapshots(root / ".compile-caches")
+            self._snapshots = Snapshots(root / f".compile-caches-{VERSION}")
             atexit.register(self.close)
             for name in self._settings.compile_caches:
                 with noting(self._notes, f"{name} is not shared"):

@@ -25,7 +25,9 @@ class Dialect(ABC):
         request = {"protocol": PROTOCOL, "step": step, "caller": self._caller, **fields}
         try:
             answers: list[Answer] = self._ask(request)
-            if answers and all(answer["protocol"] >= PROTOCOL for answer in answers):
+            if (newest := max(answer["protocol"] for answer in answers)) > PROTOCOL:
+                raise InvalidInput(f"It speaks protocol {newest}: upgrade weightwire here")
+            if all(answer["protocol"] == PROTOCOL for answer in answers):
                 return answers
         except (LookupError, TypeError, ValueError):
             pass

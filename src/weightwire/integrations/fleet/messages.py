@@ -23,25 +23,23 @@ class EngineReport:
     paused_seconds: float = 0.0
     ranks: Sequence[Answer] = field(default=(), repr=False)
 
-    @classmethod
-    def of(
-        cls, url: str, ranks: Sequence[Answer], *, is_paused: bool, **more: Any
-    ) -> "EngineReport":
-        names = {(rank["model"], rank["version"]) for rank in ranks}
-        problem = next((rank["problem"] for rank in ranks if rank["problem"]), None)
-        if any(rank["torn"] for rank in ranks) or len(names) > 1:
-            state = "torn"
-        elif any(rank["asleep"] for rank in ranks):
-            state = "asleep"
-        else:
-            state = "paused" if is_paused else "serving"
-        model, version = names.pop() if len(names) == 1 and not problem else (None, None)
-        more.setdefault("error", problem)
-        return cls(url, state, model, version, ranks=tuple(ranks), **more)
-
     def __str__(self) -> str:
         runs = f" at version {self.version!r} of {self.model!r}" if self.version else ""
         return printable(f"{self.url} is {self.state}{runs}" + f": {self.error}" * bool(self.error))
+
+
+def report_of(url: str, ranks: Sequence[Answer], *, is_paused: bool, **more: Any) -> EngineReport:
+    names = {(rank["model"], rank["version"]) for rank in ranks}
+    problem = next((rank["problem"] for rank in ranks if rank["problem"]), None)
+    if any(rank["torn"] for rank in ranks) or len(names) > 1:
+        state = "torn"
+    elif any(rank["asleep"] for rank in ranks):
+        state = "asleep"
+    else:
+        state = "paused" if is_paused else "serving"
+    model, version = names.pop() if len(names) == 1 and not problem else (None, None)
+    more.setdefault("error", problem)
+    return EngineReport(url, state, model, version, ranks=tuple(ranks), **more)
 
 
 class UpdateFailed(WeightwireError):

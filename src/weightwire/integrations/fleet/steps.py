@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from weightwire.errors import Unavailable, WeightwireError
 from weightwire.integrations.fleet.dialects import Dialect, dialect_at
 from weightwire.integrations.fleet.link import Link
-from weightwire.integrations.fleet.messages import Answer, EngineReport
+from weightwire.integrations.fleet.messages import Answer, EngineReport, report_of
 
 _FIRST_POLL_SECONDS = 0.01
 _LAST_POLL_SECONDS = 0.25  # Each poll takes a turn between two of the engine's steps.
@@ -33,7 +33,7 @@ def report_on(
     try:
         dialect = dialect or dialect_at(link)
         answers = dialect.require(step)
-        return EngineReport.of(link.url, answers, is_paused=dialect.is_paused(answers), **more)
+        return report_of(link.url, answers, is_paused=dialect.is_paused(answers), **more)
     except WeightwireError as error:
         return EngineReport(link.url, "unreachable", error=more.get("error") or str(error))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from weightwire.errors import InvalidInput
-from weightwire.integrations.fleet.messages import PROTOCOL, Answer, EngineReport
+from weightwire.integrations.fleet.messages import PROTOCOL, Answer, report_of
 from weightwire.integrations.hooks import wrap
 from weightwire.integrations.vllm import FORMAT, VLLM
 
@@ -27,7 +27,7 @@ def request_for(step: str) -> tuple[str]:
 
 
 def require_untorn(answers: Sequence[Answer]) -> None:
-    if (report := EngineReport.of("", answers, is_paused=True)).state == "torn":
+    if (report := report_of("", answers, is_paused=True)).state == "torn":
         raise InvalidInput(f"It stays paused, as {report.error or 'its replicas differ'}")
 
 

@@ -39,10 +39,9 @@ class Ports(NamedTuple):
 
 
 class Offering(ABC):
-    """Lasts until its own `release`, or its holding's. Dropping it does not release it."""
+    """An annex of an offer. Users get only the handle in `integrations.modelexpress`."""
 
     address = ""
-    """Where stock readers ask for its manifest. Empty with central metadata."""
 
     def __init__(self, node: Node, offer: Offer) -> None:
         self.worker_id = offer.id
@@ -56,8 +55,7 @@ class Offering(ABC):
         # Stock readers dial NIXL's port only by number.
         self._host = addresses.resolve(host)[0] if addresses.is_wildcard(server.ip) else server.ip
 
-    def release(self, *, timeout: float | None = None) -> None:
-        """Admit no new stock readers, and wait up to `timeout` for those under way."""
+    def release(self, timeout: float | None) -> None:
         seconds = timeout_argument(timeout, self._node.settings)
         if os.getpid() == self._pid:
             try:
@@ -65,12 +63,6 @@ class Offering(ABC):
                 self.wait_for_readers(seconds)
             finally:
                 self.cut_off()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.release()
 
     def start(self, ports: Ports) -> Self:
         with ExitStack() as on_failure:

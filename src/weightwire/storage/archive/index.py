@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import zstandard
 
+from weightwire.errors import InvalidInput
 from weightwire.layout.columns import Bools, Ints
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.digests import KINDS, Digests
@@ -71,6 +72,8 @@ class Index:
             start = _LENGTHS.size + text
             header = json.loads(data[_LENGTHS.size : start])
             require_format(header["format"], where)
+            if header["digests"] not in KINDS:
+                raise InvalidInput(f"{where!r} has digests of a later kind: upgrade weightwire")
             manifest = Manifest.decode(data[start : start + encoded])
             numbers = np.frombuffer(data[start + encoded :], dtype="<i8")
             rows, named = len(manifest), header["delta"]
@@ -81,7 +84,7 @@ class Index:
                 delta = Delta._make((*names, table[1], unsigned[2], unsigned[3]))
                 if (delta.lengths > manifest.blocks.length).any():
                     raise ValueError
-            if header["digests"] not in KINDS or not (delta or header["whole"]):
+            if not (delta or header["whole"]):
                 raise ValueError
             whole = str(header["whole"])
             return cls(manifest, header["digests"], unsigned[0], whole, numbers[:rows], delta)

@@ -30,7 +30,7 @@ from weightwire.memory.mapped import MappedFile
 from weightwire.storage.disk import local
 from weightwire.storage.disk.locks import FileLock
 from weightwire.storage.fetching.journal import Journal, key_of
-from weightwire.storage.fetching.leftovers import sweep
+from weightwire.storage.fetching.leftovers import fetched_into, sweep
 from weightwire.storage.hub.hashes import mismatched
 from weightwire.storage.names import WORK, Choice
 from weightwire.telemetry import format_bytes
@@ -105,6 +105,8 @@ class FolderDestination:
         files = list(zip(wanted.names, sizes, spots, keys, wanted.blocks.count, strict=True))
         with self._explained():
             self._journal = Journal(self._work / "journal")
+            if self._unwritable is None:
+                fetched_into(self.root)  # A later format is refused before any file is replaced.
             for spot in spots:
                 self._require_room_for(spot)
             found = [self._present(*file, digest_all) for file in files]

@@ -7,14 +7,31 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from weightwire.errors import first_few
+from weightwire.errors import InvalidInput, first_few
 from weightwire.layout.manifest import Manifest
 from weightwire.storage.fetching.journal import Journal
 from weightwire.storage.names import WORK, Choice, is_safe
 
 log = logging.getLogger(__name__)
 
+FORMAT_VERSION = 1
+
+_RECORD = f"{WORK}/fetched.json"
 _WEIGHT_ENDINGS = (".safetensors", ".safetensors.index.json")
+
+
+def fetched_into(folder: Path) -> dict[str, list[str]]:
+    """The names of the files, by model."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        saved = json.loads((record := folder / _RECORD).read_bytes())
+        if saved["format"] > FORMAT_VERSION:
+            raise InvalidInput(
+                f"{str(record)!r} is in format {saved['format']}: upgrade weightwire, or use "
+                "another folder"
+            )
+        models = saved["models"].items()
+        return {str(m): [n for n in map(str, names) if is_safe(n)] for m, names in models}
+    return {}
 
 
 def sweep(
@@ -28,11 +45,7 @@ def sweep(
 
     All else is the user's, or another model's, and stays. Needs the folder's lock.
     """
-    record = folder / WORK / "fetched.json"
-    fetched: dict[str, list[str]] = {}
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        saved = json.loads(record.read_bytes())["models"]
-        fetched = {str(m): [n for n in map(str, names) if is_safe(n)] for m, names in saved.items()}
+    record, fetched = folder / _RECORD, fetched_into(folder)
     before, wanted = set(fetched.get(model, ())), set(filter(choice.takes, catalog.names))
     gone = {name for name in before - catalog.row_of.keys() if choice.takes(name)}
     journal, edited = Journal(folder / WORK / "journal"), []
@@ -47,7 +60,7 @@ def sweep(
     if now != fetched:
         (draft := record.with_suffix(".new")).unlink(missing_ok=True)
         with draft.open("x") as file:
-            json.dump({"format": 1, "models": now}, file)
+            json.dump({"format": FORMAT_VERSION, "models": now}, file)
         draft.replace(record)
 
     if any(name.endswith(_WEIGHT_ENDINGS) for name in wanted):

@@ -26,6 +26,7 @@ Tree = dict[str, dict[str, Any]]
 """By name: `size`, `blob_id`, and for a large file `lfs_sha256`, `lfs_size` and `xet_hash`."""
 
 _TREE_FORMAT = 1
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 _MAX_EDITED_BYTES = 64 << 20  # People edit configs and tokenizers. A larger file is damaged.
 
 
@@ -55,7 +56,7 @@ def is_blob_of(folder: Path, path: Path) -> bool:
 class HubCache:
     def __init__(self, cache: str | Path, repository: str) -> None:
         self.root = Path(cache, "models--" + repository.replace("/", "--")).absolute()
-        self.checked = Checked(self.root / WORK / "checked.json")
+        self.checked = Checked(self.root / WORK / "checked-1.json")  # Its format's number.
 
     def age_of(self, revision: str) -> float:
         """Of what it says that a branch is, in seconds."""
@@ -71,8 +72,8 @@ class HubCache:
         return ""
 
     def tree(self, commit: str) -> Tree | None:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            saved = json.loads((self.root / "trees" / f"{commit}.json").read_bytes())
+        with contextlib.suppress(*_UNREADABLE):
+            saved = self._saved_tree(commit)
             if saved["format_version"] == _TREE_FORMAT:
                 return checked_tree(saved["files"])
         return None
@@ -115,9 +116,19 @@ class HubCache:
         known = self.commit_of(revision)
         if revision != commit and known != commit and (is_sure or not known):
             self._write(f"refs/{revision}", commit)
-        if tree is not None and all(map(blob_of, tree.values())) and self.tree(commit) is None:
+        if tree is not None and all(map(blob_of, tree.values())) and self._lacks_tree(commit):
             saved = {"format_version": _TREE_FORMAT, "files": tree}
             self._write(f"trees/{commit}.json", json.dumps(saved, indent=1))
+
+    def _saved_tree(self, commit: str) -> Any:
+        return json.loads((self.root / "trees" / f"{commit}.json").read_bytes())
+
+    def _lacks_tree(self, commit: str) -> bool:
+        """One of a later format is no use to us, but is to the library that wrote it."""
+        with contextlib.suppress(*_UNREADABLE):
+            if self._saved_tree(commit)["format_version"] > _TREE_FORMAT:
+                return False
+        return self.tree(commit) is None
 
     def _write(self, name: str, text: str) -> None:
         draft = self.root / f".{uuid.uuid4().hex}"

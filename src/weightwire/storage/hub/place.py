@@ -151,7 +151,7 @@ class HubPlace(Place):
 
     def _resolve_branch(self) -> str:
         revision, endpoint = self.address.revision, self._api.endpoint
-        topic = ("hub-branch", self.address.repository, revision)
+        topic = ("hub-branch-1", self.address.repository, revision)
         newest = min(self.cache, self._memo, key=lambda cache: cache.age_of(revision))
         cached, noted = newest.commit_of(revision), ""
 
@@ -189,7 +189,7 @@ class HubPlace(Place):
         return self._listed
 
     def _list(self) -> _Listed:
-        topic = ("hub-tree", self.address.repository, self.commit)
+        topic = ("hub-tree-1", self.address.repository, self.commit)
         if (tree := self.cache.tree(self.commit) or self._memo.tree(self.commit)) is not None:
             self._shared_notes.offer(topic, {"files": tree, "whole": True})
             return _Listed(tree, True)

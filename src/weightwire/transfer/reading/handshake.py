@@ -40,6 +40,10 @@ def ask(
             return reply
         if answer == "refusal":
             raise Refused(reply.refusal.reason, reply.refusal.detail, reply.refusal.owner)
+        if answer is None:
+            raise LinkError(
+                "its answer is of an unknown kind: upgrade weightwire here", lasting=True
+            )
         if answer != "not_yet":
             raise LinkError("it answered another question than was asked")
         not_yet(reply.not_yet)

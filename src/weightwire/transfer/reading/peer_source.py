@@ -96,7 +96,9 @@ class PeerSource:
     def open(self, seconds: float, on_catalog: Callable[[Manifest], None]) -> None:
         channel, opened = self._dial(seconds)
         if opened.digest_kind not in KINDS:
-            raise LinkError("it uses digests that this weightwire lacks: upgrade it", lasting=True)
+            raise LinkError(
+                "its digests are of a later kind: upgrade weightwire here", lasting=True
+            )
         self.digest_kind = opened.digest_kind
         self.max_piece_bytes = opened.max_piece_bytes
         self.takes_long_pieces = opened.takes_long_pieces

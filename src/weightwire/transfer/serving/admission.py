@@ -55,6 +55,8 @@ def _answer_one_pull(channel: Channel, context: HolderContext, nonce: bytes) -> 
         channel.send(Reply(inventory=Inventory(proof=proof, versions=versions, address=address)))
     elif request.drain:
         channel.send(Reply(draining=Draining(proof=proof, readers=_drain(context))))
+    elif not request.holder_id:
+        raise Refuse(Refusal.UNSUPPORTED, "it does not know this errand: upgrade weightwire there")
     elif (helper_service := context.helper_services.get(request.holder_id)) is not None:
         helper_service.serve(channel, request, context, proof)
         return True

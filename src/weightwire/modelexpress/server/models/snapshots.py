@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from weightwire.errors import Unavailable
+from weightwire.errors import InvalidInput, Unavailable
 from weightwire.modelexpress.server.models.asked import is_on_hub
 from weightwire.storage.fetching.cache import Cache
 from weightwire.storage.names import WORK, Choice, is_safe
@@ -70,6 +70,12 @@ def record(snapshot: Snapshot, folder: Path, *, as_newest: bool) -> None:
     path, draft = folder / _RECORD, folder / WORK / f"{uuid.uuid4().hex}.new"
     saved = {"format": FORMAT_VERSION, "revision": snapshot.revision, "files": snapshot.sizes}
     text = json.dumps(saved, sort_keys=True).encode()
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if (number := json.loads(path.read_bytes())["format"]) > FORMAT_VERSION:
+            raise InvalidInput(
+                f"{str(path)!r} is in format {number}: upgrade weightwire on the coordinator, or "
+                "give it another `cache_dir` (WEIGHTWIRE_CACHE_DIR)"
+            )
     try:
         if as_newest or not path.exists() or path.read_bytes() != text:
             draft.write_bytes(text)
