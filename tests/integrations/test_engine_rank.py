@@ -1,6 +1,7 @@
 """A rank's weights always equal those of a plain load, however they came."""
 
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from tests.support.toy_engine import (
     weights_for,
 )
 from tests.support.waiting import eventually
-from weightwire.errors import TransferFailed, WeightwireError
+from weightwire.errors import Conflict, TransferFailed, WeightwireError
 from weightwire.integrations.engine.control import Control
 from weightwire.integrations.engine.identity import variant_of
 from weightwire.integrations.engine.options import Options
@@ -59,6 +60,11 @@ class Site:
         weights = change(weights_for(self.kinds, seed))
         self.holding = self.trainer.publish(self.model, version, weights, metadata=metadata)
         return weights
+
+    def publish_again(self, version, seed):
+        self.holding.release(timeout=0)
+        self.trainer.retire(self.model, version)
+        return self.publish(version, seed)
 
     def apply(self, rank, version):
         rank.apply(self.model, version)
@@ -391,13 +397,45 @@ def test_a_name_that_is_published_again_means_its_new_bytes(site_of, kind, was_a
     site.prefetch(rank, "a")
     if was_applied:
         site.apply(rank, "a")
-    site.holding.release()
-    site.trainer.retire(site.model, "a")
-    weights = site.publish("a", 2)
+    weights = site.publish_again("a", 2)
     site.check(site.start("a"), weights)
     assert site.prefetch(rank, "a")["ready"]
     site.apply(rank, "a")
     site.check(rank, weights)
+
+
+def before_each(owner, method, action):
+    original = getattr(owner, method)
+    setattr(owner, method, lambda *args, **kwargs: (action(), original(*args, **kwargs))[1])
+
+
+@pytest.mark.parametrize("read", ["fill", "whole_tensors"])
+def test_a_start_never_mixes_two_publications_of_a_name(site_of, read):
+    site = site_of(Plain, quirks.Dequantizes)  # One is pulled, and the other streamed.
+    site.publish("a", 1)
+    rank = site.rank("a")
+    before_each(rank.supply, read, lambda: site.publish_again("a", 2))
+    with pytest.raises(Conflict, match="published again"):
+        rank.start()
+
+
+def test_ranks_never_start_at_two_publications_of_a_name(site_of):
+    def start(rank):
+        with pytest.raises(Conflict, match="published again"):
+            rank.start()
+
+    site, group, replaced = site_of(Fused), Group(2), threading.Event()
+    site.publish("a", 1)
+    early, late = ranks = [site.rank("a", number, group) for number in range(2)]
+    before_each(early.engine, "process", lambda: (site.publish_again("a", 2), replaced.set()))
+    described = late.supply.described
+
+    def described_late(version, *timeout):
+        assert version.name.variant or replaced.wait(20)
+        return described(version, *timeout)
+
+    late.supply.described = described_late
+    at_once(start, ranks)
 
 
 def test_what_the_engine_adds_after_loading_stays_and_is_not_served(site_of):

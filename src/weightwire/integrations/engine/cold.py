@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from weightwire.errors import LayoutMismatch, NotFound, WeightwireError, first_few
+from weightwire.errors import Conflict, LayoutMismatch, NotFound, WeightwireError, first_few
 from weightwire.integrations.engine.coverage import gaps, require_whole
 from weightwire.integrations.engine.identity import variant_of
 from weightwire.integrations.engine.mirror import Mirror
@@ -43,6 +43,7 @@ class ColdStart:
         self.stocks: list[Stock] = []
         self.variant = variant_of(weights)
         self._supply, self._weights, self._options = supply, weights, options
+        self._content = ""  # Of the version, without the frozen tensors.
         self._engine, self._blueprint = weights.engine, weights.blueprint
         self._is_deferred = any(block.is_deferred for block in self._blueprint.blocks)
 
@@ -56,14 +57,16 @@ class ColdStart:
         self.version = self.checkpoint
         if options.version:
             self.version = Version(checked_name(options.model, options.version))
+            # Nothing else has those weights, so there is no falling back.
+            if not self._take_processed():
+                self._take_shards(self.version)
+            return self._require_one_content()
         if self._take_processed():
             return
         try:
             if self.version is not None:
                 return self._take_shards(self.version)
         except WeightwireError as error:
-            if options.version:  # Nothing else has those weights.
-                raise
             passed_over.append(f"peers and storage were passed over: {error}")
         self._leave_to_engine()
 
@@ -125,6 +128,7 @@ class ColdStart:
         holding = held.enter_context(self._supply.fill(found, processed.tensors, timeout=patience))
         self.stocks = [Stock(proof_of(holding), processed.for_serving().copy, is_processed=True)]
         self.outcome.add(holding.report, "a peer's post-processed tensors")
+        self._content = str(found.metadata.get("of")).partition(" ")[0]
 
     def _take_shards(self, version: Version) -> None:
         weights, blueprint = self._weights, self._blueprint
@@ -144,7 +148,7 @@ class ColdStart:
                 result = replay(self._engine, plan, self._streamed(recipe, plan))
         self._engine.settle(result)
         weights.process(reload.process if reload else self._engine.process)
-        self.recipe = recipe
+        self.recipe, self._content = recipe, version.content
         if not weights.is_plain_for(plan):
             self.stocks += processed_stock(self._supply, weights, recipe, self.variant)()
 
@@ -164,6 +168,14 @@ class ColdStart:
             len(plan.streamed), sum(nbytes_of(plan.catalog, n) for n in plan.streamed), plan.failure
         )
         return chain(*(self._supply.whole_tensors(*part) for part in parts if part[1]))
+
+    def _require_one_content(self) -> None:
+        """Each rank has looked the name up for itself."""
+        if len(set(self._engine.gather(self._content, across_stages=False))) > 1:
+            raise Conflict(
+                f"While the ranks loaded {self.version}, it was published again with other bytes: "
+                "start the engine again"
+            )
 
     def _leave_to_engine(self) -> None:
         if self._is_deferred or self._weights.plan is not None:

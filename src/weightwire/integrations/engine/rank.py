@@ -216,7 +216,7 @@ class Rank:
             failure = error
             if not isinstance(error, WeightwireError):
                 log.exception("%s failed.", self._who)
-        said = f"at rank {self.engine.place}, {failure or repr(failure)}" if failure else ""
+        said = f"at rank {self.engine.place}, {str(failure) or repr(failure)}" if failure else ""
         heard = self.engine.gather((said, content()), across_stages=True)
         if isinstance(failure, WeightwireError):
             raise failure

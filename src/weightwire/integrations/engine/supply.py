@@ -18,7 +18,7 @@ from weightwire.errors import Conflict, InvalidInput, LayoutMismatch, Weightwire
 from weightwire.fabric.machine import network_id
 from weightwire.integrations.engine.probes import Catalog
 from weightwire.memory.accelerator import is_gpu
-from weightwire.protocol.coordinator_pb2 import Name
+from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import checked_name, show
 from weightwire.settings import Settings
 from weightwire.storage.reading.origin import Origin
@@ -29,7 +29,6 @@ from weightwire.transfer.reading.sources import Sources
 from weightwire.transfer.results import operation, version_info
 from weightwire.transfer.verbs.pull import pull
 from weightwire.transfer.verbs.pull_job import Options
-from weightwire.transfer.verbs.revive import proof_of
 from weightwire.transfer.verbs.stream import stream
 
 log = logging.getLogger(__name__)
@@ -49,6 +48,11 @@ class Version:
 
     def __str__(self) -> str:
         return show(self.name)
+
+    def require_same(self, record: Record) -> None:
+        """A model is filled by several reads, and each looks the name up for itself."""
+        if record.content != self.content:
+            raise Conflict(f"Meanwhile {self} was published again with other bytes: try again")
 
     @property
     def frozen(self) -> list[str]:
@@ -150,15 +154,18 @@ class Supply(Client):
             options = options._replace(staged=True, may_read_into=staged_beside)
         with operation("pull", "discovery", version.name) as clock:
             holding = pull(self.node, version.name, version.origin, into, options, clock)
-        if (proof := proof_of(holding)) and proof.record.content != version.content:
+        try:
+            version.require_same(holding._record)
+        except Conflict:
             holding.release()
-            raise Conflict(f"Meanwhile {version} was published again with other bytes: try again")
+            raise
         return holding
 
     def whole_tensors(
         self, version: Version, names: Collection[str]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        return stream(self.node, version.name, version.origin, names, "cpu", self.settings.timeout)
+        seconds, accept = self.settings.timeout, version.require_same
+        return stream(self.node, version.name, version.origin, names, "cpu", seconds, accept)
 
 
 def in_background(device: torch.device, work: Callable[[], _T]) -> "Future[_T]":

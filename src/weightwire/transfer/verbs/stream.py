@@ -19,7 +19,7 @@ from weightwire.layout.layers import layer_order
 from weightwire.layout.ledger import Ledger
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.digests import SUM64, XXH3
-from weightwire.protocol.coordinator_pb2 import Name
+from weightwire.protocol.coordinator_pb2 import Name, Record
 from weightwire.protocol.names import show
 from weightwire.settings import parse_device
 from weightwire.storage.reading.origin import Origin
@@ -37,9 +37,18 @@ _BATCHES_PER_BUFFER = 4  # Two are alive at once, and the transports have the ot
 
 
 def stream(
-    node: Node, name: Name, origin: Origin | None, names: object, device: object, timeout: float
+    node: Node,
+    name: Name,
+    origin: Origin | None,
+    names: object,
+    device: object,
+    timeout: float,
+    accept: Callable[[Record], None] = lambda record: None,
 ) -> Iterator[_Named]:
-    """Refuses bad arguments now, and does all else as it is iterated."""
+    """Refuses bad arguments now, and does all else as it is iterated.
+
+    `accept` sees the pinned record before any tensor is read, and may raise.
+    """
     try:
         from weightwire.memory.fresh import device_named
 
@@ -51,15 +60,20 @@ def stream(
     chosen = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
     if names is not None and (chosen is None or not all(isinstance(n, str) for n in chosen)):
         raise InvalidInput(f"`names` takes a list of tensors' names, not {repr(names)[:80]}")
-    return _Stream(node, name, origin, where).run(chosen, timeout)
+    return _Stream(node, name, origin, where, accept).run(chosen, timeout)
 
 
 class _Stream:
     def __init__(
-        self, node: Node, name: Name, origin: Origin | None, device: "torch.device"
+        self,
+        node: Node,
+        name: Name,
+        origin: Origin | None,
+        device: "torch.device",
+        accept: Callable[[Record], None],
     ) -> None:
         self._node, self._name, self._origin, self._device = node, name, origin, device
-        self._yielded = False
+        self._accept, self._yielded = accept, False
         self._aliases: dict[str, list[str]] = {}
 
     def run(self, names: list[str] | None, timeout: float) -> Iterator[_Named]:
@@ -111,6 +125,7 @@ class _Stream:
         me.manifest, me.nbytes = me.id.encode(), sources.record.nbytes  # No relay has our order.
         sources.join(XXH3 if self._device.type == "cpu" else SUM64, set())
         catalog = sources.catalog(None) if names is None else sources.description()
+        self._accept(sources.record)
         sources.clock.switch("planning")
         if absent := [repr(each) for each in names or () if each not in catalog.row_of]:
             raise LayoutMismatch(
