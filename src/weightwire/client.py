@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.util import Finalize
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from weightwire import storage
 from weightwire.coordinator.server import Coordinator
@@ -199,6 +199,9 @@ class Client:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInput("A client cannot be pickled or copied: call connect() in each process")
 
     @property
     def _node(self) -> Node:

@@ -1,5 +1,6 @@
 """The `weightwire` command. Commands import what they need when they run, so `--help` is quick."""
 
+import errno
 import io
 import logging
 import os
@@ -24,9 +25,28 @@ def main() -> None:
         sys.exit(130)
     except (WeightwireError, OSError) as error:
         if not is_json():
-            sys.exit(f"error: {printable(str(error))}.")
-        tell(logging.ERROR, f"{error}.", outcome=type(error).__name__)
+            sys.exit(f"error: {printable(_explained(error))}.")
+        tell(logging.ERROR, f"{_explained(error)}.", outcome=type(error).__name__)
         sys.exit(1)
+
+
+def _explained(error: WeightwireError | OSError) -> str:
+    """The system's own errors name no way out, and any step may run out of descriptors."""
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = error.strerror + (f": {error.filename!r}" if error.filename else "")
+    if os.strerror(errno.EMFILE) in text:
+        return f"{text}. Raise the limit on open files, with `ulimit -n`"
+    if isinstance(error, FileNotFoundError) and not error.filename and not _has_working_folder():
+        return "The working folder has been removed: change to another"
+    return text
+
+
+def _has_working_folder() -> bool:
+    try:
+        return bool(os.getcwd())
+    except FileNotFoundError:
+        return False
 
 
 def _prepare_output() -> None:

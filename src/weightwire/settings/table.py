@@ -281,6 +281,8 @@ class Settings:
         choices = choose(arguments)
         for origin, (shown, why) in choices.ignored.items():
             log.warning("Ignoring %s=%s: %s", origin, shown, why)
+        for variable, meant in _misspelt_variables():
+            log.warning("Ignoring %s: did you mean %s?", aliases.shown(variable), meant)
         defaults: dict[str, Any] = {"name": f"{socket.gethostname()}-{os.getpid()}"}
         return cls(**defaults | choices.values)
 
@@ -350,6 +352,15 @@ def choose(arguments: Mapping[str, object]) -> Choices:
 def shown_as(name: str, value: object) -> str:
     """A value of this setting, for a message."""
     return aliases.shown(value) if _FIELDS[name].repr else "<hidden>"
+
+
+def _misspelt_variables() -> Iterator[tuple[str, str]]:
+    """Only near misses, for Kubernetes defines many beside a Service named weightwire."""
+    for variable in list(os.environ):
+        name = variable.removeprefix("WEIGHTWIRE_").lower()
+        if variable.startswith("WEIGHTWIRE_") and name not in _FIELDS:
+            for near in difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.8):
+                yield variable, f"WEIGHTWIRE_{near.upper()}"
 
 
 def _candidates(name: str, argument: object) -> Iterator[tuple[str, object]]:

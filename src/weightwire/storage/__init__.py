@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from weightwire.errors import InvalidInput, NotFound
+from weightwire.errors import InvalidInput, NotFound, Unavailable
 from weightwire.protocol.coordinator_pb2 import Name
 from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.storage.base import Place
@@ -96,6 +96,9 @@ def _place_at(uri: object, revision: str | None, reach: Reach) -> Place:
     if os.path.lexists(path):
         return FolderPlace(path)
     if hub_address.is_bare_name(text):
-        return on_hub(text)
+        try:
+            return on_hub(text)
+        except Unavailable as error:  # It may well be a mistyped path.
+            raise Unavailable(f"There is no folder {text!r}. {error}") from None
     hint = ", or put hf:// before a path on the Hub" if re.match(r"\w[^/]*/[^/]+/.", text) else ""
     raise NotFound(f"There is no file or folder {text or str(path)!r}: check the path{hint}")

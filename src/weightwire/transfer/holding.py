@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from weightwire.errors import InvalidInput, Unavailable
 from weightwire.protocol.coordinator_pb2 import Claim, Record
@@ -121,6 +121,11 @@ class Holding:
 
     def __exit__(self, *exc_info: object) -> None:
         self.release()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInput(
+            "A holding cannot be pickled or copied: pass on its `model` and `version`, to pull"
+        )
 
     def __repr__(self) -> str:
         return f"Holding(model={self.model!r}, version={self.version!r})"

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from weightwire.cli.pair.meeting import checked_address
 from weightwire.cli.pair.rig import alone, leading
 from weightwire.errors import InvalidInput, TransferFailed
 from weightwire.settings import Settings, parse_seconds, parse_size
+from weightwire.telemetry import format_bytes
 
 SUITES = ("pull", "sync")
 SHAPES = ("dense", "moe")
@@ -65,6 +67,11 @@ def run_bench(
 
     (suite,) = _chosen("suite", [suite or "pull"], SUITES)
     shapes, nbytes = _chosen("shape", shapes, SHAPES), _parsed("--size", size, parse_size)
+    if nbytes and 2 * nbytes > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise InvalidInput(
+            f"--size {size} does not fit twice in this host's {format_bytes(memory)} of memory: "
+            "choose a smaller one"
+        )
     pattern = _parsed("--only", only, re.compile) or re.compile("")
     seconds = _parsed("--time-limit", time_limit, parse_seconds)
     if suite == "sync" and (only or seconds):

@@ -1,5 +1,6 @@
 """Fetching: a pull of an origin's files, into a folder that suits where they come from."""
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -118,6 +119,11 @@ def _in_hub_cache(place: HubPlace, files: Mapping[str, File], wanted: list[File]
     snapshots = place.cache.root / "snapshots"
     with suppress(OSError):  # Its library takes a model without that for a damaged one.
         snapshots.mkdir(parents=True, exist_ok=True)
+    if any(map(place.is_remote, wanted)) and not os.access(place.cache.root, os.W_OK):
+        raise InvalidInput(
+            f"This user cannot write to {str(place.cache.root)!r}, in the Hub's cache: point "
+            "HF_HUB_CACHE elsewhere, or name a folder with `to` (--to)"
+        )
     for file in wanted:
         if place.copy_of(file) is None:
             place.cache.keep_edits(place.commit, place.prefix + file.name)
