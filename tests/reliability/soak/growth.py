@@ -1,0 +1,51 @@
+"""Whether the processes that are never killed have grown, between two moments of rest."""
+
+import asyncio
+import time
+
+from tests.reliability.soak.history import Violation
+
+MEMORY, DESCRIPTORS, THREADS = "more memory", "more descriptors", "more threads"
+# gRPC's pool of threads breathes, caches fill, and a coordinator keeps a little for each version.
+ALLOWED = {
+    "KiB": (MEMORY, 16 << 10),
+    "objects": (MEMORY, 50_000),
+    "descriptors": (DESCRIPTORS, 4),
+    "threads": (THREADS, 4),
+}
+_SETTLING_SECONDS = 8.0
+_VALKEY_POOL = 24  # For 16 writes at once, and the upkeep.
+
+
+async def at_rest(fleet):
+    for member in fleet.members:
+        member.let_go()
+    await asyncio.gather(*(member.call("rest") for member in fleet.members))
+    await asyncio.sleep(1)
+    return await _usage(fleet)
+
+
+async def since(fleet, before):
+    """The most that any has grown. Threads get some time to end, since a leak would stay."""
+    now, deadline = await at_rest(fleet), time.monotonic() + _SETTLING_SECONDS
+    while excess := [
+        Violation(check, f"{slot} went from {before[slot][what]:,} to {usage[what]:,} {what}")
+        for slot, usage in now.items()
+        for what, (check, allowed) in ALLOWED.items()
+        if usage[what] - before[slot][what] > allowed
+    ]:
+        if time.monotonic() > deadline:
+            raise ExceptionGroup("growth", excess)
+        await asyncio.sleep(0.5)
+        now = await _usage(fleet)
+    return {what: max(now[slot][what] - before[slot][what] for slot in now) for what in ALLOWED}
+
+
+async def _usage(fleet):
+    elders = [member for member in fleet.members if member.role.is_elder]
+    outcomes = await asyncio.gather(*(member.call("measure") for member in elders))
+    usages = {member.slot: each.usage for member, each in zip(elders, outcomes, strict=True)}
+    for slot, usage in usages.items():  # Who is using which coordinator is a matter of chance.
+        for other, count in fleet.switch.connections_of(slot).items():
+            usage["descriptors"] -= min(count, _VALKEY_POOL if other == "valkey" else 1)
+    return usages
