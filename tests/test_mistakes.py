@@ -9,6 +9,7 @@ import torch
 
 import weightwire as ww
 from tests.support.commands import COMMAND, assert_one_sentence, run
+from weightwire.integrations.compile_caches import CompileCaches
 from weightwire.settings import Settings
 
 
@@ -26,6 +27,19 @@ def test_a_client_or_a_holding_that_is_sent_to_another_process(connect, model, s
         send(client)
     with pytest.raises(ww.InvalidInput, match="its `model` and `version`"):
         send(holding)
+
+
+def test_an_address_in_place_of_a_client(server):
+    with pytest.raises(ww.InvalidInput, match=r"Client from connect\(\), not str"):
+        CompileCaches(server, "model")
+
+
+def test_the_pages_port_in_place_of_the_coordinators(connect):
+    with (
+        ww.serve(http="127.0.0.1:0") as coordinator,
+        pytest.raises(ww.Unavailable, match=r"a web server answers.*`--listen`"),
+    ):
+        connect(coordinator.http_address, timeout=1).versions("model")
 
 
 def test_a_mistyped_folder_with_no_hub_to_ask(connect):

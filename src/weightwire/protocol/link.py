@@ -141,6 +141,11 @@ class Link:
         for distrusted, verdict in verdicts.items():
             if verdict is not None:
                 return Unavailable(f"The coordinator at {distrusted} cannot be used, as {verdict}")
+        if "http1.x server" in details:
+            return Unavailable(
+                f"{who} cannot be reached, as a web server answers there: point the `server` "
+                "setting (WEIGHTWIRE_SERVER) at the port of `--listen`, and not that of `--http`"
+            )
         # gRPC's own text nests several layers. The last says what happened.
         cause = "no reply" if code != grpc.StatusCode.UNAVAILABLE else details.rpartition(": ")[2]
         others = f", nor can any other of {self._settings.server}" * (len(self._servers) > 1)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from weightwire.client import Client
+from weightwire.errors import InvalidInput
 from weightwire.integrations.compile_caches.cache import Cache, noting
 from weightwire.integrations.compile_caches.counters import NAMES, read_counters
 from weightwire.integrations.compile_caches.parts import VERSION, Directory, Listed
@@ -26,6 +27,8 @@ class CompileCaches:
     """Does nothing unless the client has `compile_caches`. No peer or folder can make it raise."""
 
     def __init__(self, client: Client, model: str, key: Mapping[str, str] | None = None) -> None:
+        if not isinstance(client, Client):
+            raise InvalidInput(f"Expected the Client from connect(), not {type(client).__name__}")
         self._settings, self._key = client._settings, key or {}
         self._directory = Directory(client, model)
         self._caches: list[Cache] = []
