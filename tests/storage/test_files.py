@@ -1,6 +1,7 @@
 """Folders as what is published and as destinations, and all that may go wrong in them."""
 
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from tests.support import layouts
 from tests.support.files import read_files, some_bytes, write_checkpoint, write_files
 from tests.support.waiting import after_first_piece, eventually
 from weightwire.memory.mapped import MappedFile
+from weightwire.settings import Settings
+from weightwire.storage.fetching.cache import Cache
 
 FILES = {
     "adapter.safetensors": some_bytes(6_000_000),
@@ -268,6 +271,14 @@ def test_a_full_or_read_only_disk_is_a_clear_error(server, source, to, options, 
     )
     assert outcome in done.stderr
     assert set(done.stdout.split()) <= {str(to / ".weightwire/lock")}
+
+
+def test_a_cache_that_is_deleted_under_a_fetch_is_a_clear_error(to):
+    cache = Cache(Settings.gather({"cache_dir": str(to)}))
+    lease = cache.enter("org/model", "1")
+    shutil.rmtree(to)
+    with pytest.raises(ww.Unavailable, match="removed while it was in use: fetch again"):
+        cache.reserve(lease, {"config.json": 2}, lambda: None)
 
 
 def test_stale_weights_in_the_destination_are_pointed_out(connect, source, to, caplog):

@@ -95,7 +95,11 @@ class Cache:
         """Make room for these files of an entry, by removing the least lately used others."""
         with self._locked():
             entries = self._entries()
-            ours = next(entry for entry in entries if entry.path == lease.path)
+            if (ours := next((e for e in entries if e.path == lease.path), None)) is None:
+                raise Unavailable(
+                    f"{str(lease.path)!r} was removed while it was in use: fetch again, and make "
+                    "room only with `weightwire cache remove`"
+                )
             ours = ours._replace(files=ours.files | dict(files))
             others = [entry for entry in entries if entry.path != lease.path]
             idle = [entry for entry in others if not _is_in_use(entry)]
