@@ -26,7 +26,9 @@ class Addresses(tuple[Address, ...]):
 def parse_host(text: str) -> str:
     """Return a host name or an IP address, without brackets. Raises `ValueError`."""
     host = text.strip().removeprefix("[").removesuffix("]")
-    if _ip(host) is None and not _HOST_NAME.fullmatch(host):
+    zone = host.partition("%")[2]  # `ipaddress` takes any text for the interface.
+    is_address = is_ip(host) and (not zone or (len(zone) < 16 and _HOST_NAME.fullmatch(zone)))
+    if not (is_address or _HOST_NAME.fullmatch(host)):
         raise ValueError("expected a host name or an IP address, with no port")
     return host
 

@@ -58,6 +58,11 @@ def test_the_kernels_error_is_raised(datagrams):
         counters_from(*datagrams)
 
 
+def test_an_error_that_is_no_errno_is_malformed():
+    with pytest.raises(ValueError, match="malformed"):
+        counters_from(status(load.NLMSG_ERROR, 1, 2**31))
+
+
 def test_an_interrupted_dump_is_refused():
     end = message(load.NLMSG_DONE, 1, bytes(4), load.NLM_F_DUMP_INTR)
     with pytest.raises(ValueError, match="changed"):

@@ -1,6 +1,5 @@
 """`archive list`, `verify`, `prune` and `export`."""
 
-import json
 import os
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +10,7 @@ from weightwire import storage
 from weightwire.cli.output import note, say, say_json, say_table
 from weightwire.client import Client
 from weightwire.errors import InvalidInput, NotFound, WeightwireError, first_few
-from weightwire.protocol.names import check_text, checked_name, show
+from weightwire.protocol.names import check_text, checked_name, decode_metadata, show
 from weightwire.settings import Settings, parse_seconds, parse_size
 from weightwire.storage.archive import keys, upkeep
 from weightwire.storage.archive.records import Commit
@@ -192,5 +191,5 @@ def _describe(commit: Commit) -> dict[str, Any]:
         "stored_bytes": sum(part.stored_bytes for part in commit.parts),
         "whole": all(part.is_whole for part in commit.parts),
         "base": commit.base if any(part.has_delta for part in commit.parts) else None,
-        "metadata": json.loads(commit.metadata or "{}"),
+        "metadata": decode_metadata(commit.metadata),
     }

@@ -1,6 +1,5 @@
 """The directory as `status` shows it: tables for people, and JSON for scripts."""
 
-import json
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -13,7 +12,7 @@ from weightwire.coordinator.listings import (
     transfers_among,
 )
 from weightwire.protocol.coordinator_pb2 import Holder, Version
-from weightwire.protocol.names import show_ranks
+from weightwire.protocol.names import decode_metadata, show_ranks
 from weightwire.telemetry import format_bytes
 
 
@@ -56,7 +55,7 @@ def as_json(version: Version) -> dict[str, object]:
         "checked": not record.unchecked,
         "completed": None if version.missing_ranks else completed.isoformat(),
         "missing_ranks": list(version.missing_ranks),
-        "metadata": json.loads(record.metadata_json or "{}"),
+        "metadata": decode_metadata(record.metadata_json),
         "holders": [
             _listing(holder) | {"load": load_of(holder), "rank": rank_of(holder)}
             for holder in version.holders

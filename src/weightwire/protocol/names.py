@@ -5,9 +5,11 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from numbers import Integral
+from typing import Any
 
 import xxhash
 
+from weightwire.documents import parse_object
 from weightwire.errors import InvalidInput
 from weightwire.protocol.coordinator_pb2 import Name
 
@@ -81,14 +83,22 @@ def show_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'' if len(ranks) == 1 else 's'} {shown}"
 
 
+def decode_metadata(text: str) -> dict[str, Any]:
+    try:
+        json.dumps(metadata := parse_object(text or "{}"), allow_nan=False)
+    except ValueError as error:
+        raise InvalidInput(f"The metadata must be a JSON object: {error}") from None
+    return metadata
+
+
 def encode_metadata(metadata: object) -> str:
     if metadata is None:
         return ""
     try:
         if not isinstance(metadata, Mapping) or not all(isinstance(k, str) for k in metadata):
             raise TypeError("it is not a mapping with string keys")
-        text = json.dumps(dict(metadata), allow_nan=False)
-    except (TypeError, ValueError) as error:
+        parse_object(text := json.dumps(dict(metadata), allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInput(f"The metadata must be a JSON object: {error}") from None
     if len(text) > MAX_METADATA_BYTES:
         raise InvalidInput(

@@ -1,6 +1,5 @@
 """What the verbs tell their caller."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 from weightwire.errors import TransferFailed, WeightwireError, first_few
 from weightwire.layout.manifest import Manifest
 from weightwire.protocol.coordinator_pb2 import Name, Version
+from weightwire.protocol.names import decode_metadata
 from weightwire.telemetry import Operation, Stage, format_bytes, printable
 from weightwire.telemetry.vocabulary import Verb
 
@@ -107,7 +107,7 @@ def version_info(version: Version, catalog: Manifest | None = None) -> VersionIn
         holders=len(version.holders) + version.omitted,
         nbytes=record.nbytes if catalog is None else catalog.nbytes,
         variants=tuple(version.variants),
-        metadata=json.loads(record.metadata_json or "{}"),
+        metadata=decode_metadata(record.metadata_json),
         tensors={}
         if catalog is None
         else {n: catalog.tensor(r) for n, r in catalog.row_of.items()},

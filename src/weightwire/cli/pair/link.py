@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any, Self
 
+from weightwire.documents import parse_json
 from weightwire.errors import Unavailable, WeightwireError
 from weightwire.transport.channel import Channel, LinkError
 
@@ -106,10 +107,10 @@ class Link:
             (length,) = _LENGTH.unpack(self._channel.receive_bytes(_LENGTH.size))
             if length > _MAX_BYTES:
                 raise self.confused()
-            message = json.loads(self._channel.receive_bytes(length))
+            message = parse_json(self._channel.receive_bytes(length))
         except LinkError as error:
             raise self._lost(str(error)) from None
-        except (ValueError, RecursionError):
+        except ValueError:
             raise self.confused() from None
         self._heard = time.monotonic()
         return message

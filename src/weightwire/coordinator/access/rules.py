@@ -50,7 +50,10 @@ def rules_of(settings: Settings) -> Callable[[], Rules] | None:
 
 def parse(folder: str, data: bytes) -> Rules:
     """A key that is misspelt is an error, for it may have been meant to keep somebody out."""
-    table = tomllib.loads(text_of(data))
+    try:
+        table = tomllib.loads(text_of(data))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     _require_known(table, ("audiences", "grant_seconds", "review_seconds", "rules"))
     tables = table.get("rules", [])
     if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):

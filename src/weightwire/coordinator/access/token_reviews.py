@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import json
 import logging
 import math
 import threading
@@ -14,6 +13,7 @@ from cachetools import TLRUCache
 from grpc import StatusCode
 
 from weightwire.coordinator.stores.kubernetes_api import api_client
+from weightwire.documents import parse_json
 from weightwire.errors import InvalidInput
 from weightwire.protocol.routes import Status
 from weightwire.telemetry import printable
@@ -136,6 +136,6 @@ def _verdict(status: Any, token: str, audiences: Sequence[str], keep: float) -> 
 def _expiry(token: str) -> float:
     """Unverified, so it only ever shortens what Kubernetes allows."""
     try:
-        return float(json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"])
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return float(parse_json(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"])
+    except (ValueError, KeyError, TypeError, OverflowError):
         return math.inf

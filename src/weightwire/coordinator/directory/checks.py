@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from weightwire.addresses import is_wildcard, parse_address
 from weightwire.errors import InvalidInput
 from weightwire.protocol import coordinator_pb2 as pb
-from weightwire.protocol.names import MAX_ITEMS, MAX_METADATA_BYTES, MAX_RANKS, check_text
+from weightwire.protocol.names import (
+    MAX_ITEMS,
+    MAX_METADATA_BYTES,
+    MAX_RANKS,
+    check_text,
+    decode_metadata,
+)
 
 MAX_LISTING_BYTES = 64 << 10
 MAX_FOLLOWER_BYTES = 1 << 20
@@ -29,6 +35,7 @@ def check_announcement(request: pb.AnnounceRequest) -> None:
     check_text("run", record.run, may_be_empty=True)
     check_text("base version", record.base, may_be_empty=True)
     _check_size("The metadata", len(record.metadata_json.encode()), MAX_METADATA_BYTES)
+    decode_metadata(record.metadata_json)  # Or everybody's list of versions would fail on it.
     _check_size("The record", len(record.shares), MAX_RANKS, "ranks")
     _check_size("The record", record.ByteSize(), MAX_RECORD_BYTES)
     if not 0 <= record.stamp < _MAX_STAMP:

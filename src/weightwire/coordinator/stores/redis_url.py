@@ -34,7 +34,7 @@ class RedisUrl(NamedTuple):
 
 def parse_url(url: str) -> RedisUrl:
     try:
-        parts = urlsplit(url)
+        parts = urlsplit(url.encode().decode())  # A variable may have bytes that are no UTF-8.
         host, port = parts.hostname, _PORT if parts.port is None else parts.port
         options = dict(parse_qsl(parts.query, keep_blank_values=True))
         database = re.fullmatch("(?:/([0-9]{1,9})?)?", parts.path)

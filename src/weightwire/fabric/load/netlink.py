@@ -21,6 +21,7 @@ _GET_DEVICES, _GET_STATISTICS = _NLDEV + 1, _NLDEV + 17
 _DEVICE_INDEX, _DEVICE_NAME, _PORT_INDEX = 1, 2, 3
 _COUNTERS, _COUNTER, _COUNTER_NAME, _COUNTER_VALUE = 80, 81, 82, 83
 
+_MAX_ERRNO = 4095
 _LARGEST_DATAGRAM = 65536
 _MALFORMED = "RDMA netlink sent a malformed message"
 
@@ -89,6 +90,8 @@ class RdmaNetlink:
                     raise ValueError("the RDMA devices changed while they were listed")
                 # An error of 0 is an acknowledgement, and a dump that fails says so as it ends.
                 if kind in (_ERROR, _DONE) and (code := abs(_number("=i", body[:4]))):
+                    if code > _MAX_ERRNO:
+                        raise ValueError(_MALFORMED)
                     raise OSError(code, f"RDMA netlink refused: {os.strerror(code)}")
                 if kind == command:
                     answers.append(body)

@@ -14,6 +14,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from weightwire.documents import parse_json
 from weightwire.integrations.compile_caches.live import any_of
 from weightwire.integrations.compile_caches.pack import DATA, Packed, copy_range
 from weightwire.integrations.compile_caches.table import MARKERS
@@ -60,7 +61,7 @@ def _write(draft: Path, final: Path, data: int, packed: Packed) -> None:
 def _moved_group(text: bytes, folder: Path) -> bytes:
     """Triton lists the files beside it by their absolute paths, and misses if one is not there."""
     try:
-        group = json.loads(text)
+        group = parse_json(text)
         paths = group["child_paths"]
         paths.update({name: str(folder / os.path.basename(paths[name])) for name in paths})
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from weightwire.documents import parse_json
 from weightwire.errors import InvalidInput
 from weightwire.integrations.compile_caches.live import Found, being_written
 from weightwire.storage.names import require_safe
@@ -48,7 +49,7 @@ def write_pack(folder: Path, files: Mapping[str, Found]) -> int:
 def read_index(folder: Path) -> dict[str, Packed]:
     """It comes from a peer, so nothing in it may lead out of a folder or of the data."""
     try:
-        listed = json.loads((folder / INDEX).read_bytes())
+        listed = parse_json((folder / INDEX).read_bytes())
         index = {
             name: Packed(int(offset), int(size), int(mtime_ns), bool(executable))
             for name, (offset, size, mtime_ns, executable) in listed.items()

@@ -1,9 +1,9 @@
 """What `--model-loader-extra-config` may say."""
 
-import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from weightwire.documents import parse_json
 from weightwire.errors import InvalidInput
 
 FORMAT = "weightwire"
@@ -20,7 +20,7 @@ class Options(NamedTuple):
     @classmethod
     def parse(cls, extra: object) -> "Options":
         try:
-            given = json.loads(extra or "{}") if isinstance(extra, str | None) else extra
+            given = parse_json(extra or "{}") if isinstance(extra, str | None) else extra
         except ValueError:
             given = None
         if not (

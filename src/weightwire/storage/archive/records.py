@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 import xxhash
 
+from weightwire.documents import is_size, parse_object
 from weightwire.errors import InvalidInput
 from weightwire.protocol.coordinator_pb2 import Name, Record, Share
+from weightwire.protocol.names import decode_metadata
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
@@ -89,14 +91,22 @@ class Commit:
     def decode(cls, data: bytes, where: str) -> "Commit":
         """A marker is a commit with just one rank's part."""
         try:
-            body = json.loads(data)
+            body = parse_object(data)
             require_format(body["format"], where)
             if body.pop("xxh3") != _seal(body):
                 raise Damaged(where, "it fails its checksum")
             parts = [Part(**_fields(Part, each)) for each in body["parts"]]
-            return cls(**_fields(cls, body | {"parts": parts}))
-        except (ValueError, KeyError, TypeError, RecursionError):
+            commit = cls(**_fields(cls, body | {"parts": parts}))
+        except (ValueError, KeyError, TypeError):
             raise Damaged(where, "it is not the JSON of a version") from None
+        try:
+            decode_metadata(commit.record.metadata_json)
+            parse_object(commit.config or "{}")
+            if not parts or len(commit.attempts) != 2:
+                raise ValueError
+        except (ValueError, InvalidInput):
+            raise Damaged(where, "it contradicts itself") from None
+        return commit
 
 
 def require_format(number: int, where: str) -> None:
@@ -118,6 +128,12 @@ def _seal(body: dict[str, Any]) -> str:
 def _fields(kind: type, given: dict[str, Any]) -> dict[str, Any]:
     """Passes over those that it does not know, so that a later release can add some."""
     hints = get_type_hints(kind)
-    if not all(isinstance(given[name], get_origin(hint) or hint) for name, hint in hints.items()):
+    if not all(_is_a(given[name], hint) for name, hint in hints.items()):
         raise TypeError
     return {name: given[name] for name in hints}
+
+
+def _is_a(value: Any, hint: Any) -> bool:
+    if get_origin(hint) is list:
+        return type(value) is list and all(_is_a(item, *get_args(hint)) for item in value)
+    return is_size(value) if hint is int else type(value) is hint

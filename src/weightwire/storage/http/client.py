@@ -141,7 +141,10 @@ class HttpClient:
                 self.latency = min(self.latency or seconds, seconds)
                 return reply
             reply.body()
-            url = urljoin(url, reply.headers["Location"])
+            try:
+                url = urljoin(url, reply.headers["Location"])
+            except ValueError:
+                raise Unavailable(f"{first.hostname} redirects to what is no address") from None
             if _parts(url)[:2] != first[:2]:
                 headers = without_secrets(headers)
         raise Unavailable(

@@ -5,7 +5,7 @@ import contextlib
 import ipaddress
 import os
 import urllib.request
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 from weightwire.errors import InvalidInput, Unauthorized
 
@@ -30,7 +30,7 @@ def proxy_for(url: SplitResult) -> SplitResult | None:
 def proxy_headers(proxy: SplitResult) -> dict[str, str]:
     if proxy.username is None:
         return {}
-    secret = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
+    secret = unquote_to_bytes(os.fsencode(f"{proxy.username}:{proxy.password or ''}"))
     return {"Proxy-Authorization": f"Basic {base64.b64encode(secret).decode()}"}
 
 

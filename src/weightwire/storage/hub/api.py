@@ -4,7 +4,6 @@ The library's own calls would not do: they cannot read a range into place, some 
 and their errors differ with its version.
 """
 
-import json
 import re
 import threading
 import time
@@ -15,6 +14,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
+from weightwire.documents import parse_json
 from weightwire.errors import InvalidInput, NotFound, Unauthorized, Unavailable, WeightwireError
 from weightwire.storage.base import File, Stream
 from weightwire.storage.http.client import HttpClient, Reply, asking_for, without_secrets
@@ -25,7 +25,7 @@ from weightwire.storage.retrier import Receive, Retrier, Transient, resuming
 _MAX_REPLY_BYTES = 64 << 20
 _MAX_PAGES = 1000
 _CHECK_SECONDS = 0.1
-_NEXT_PAGE = re.compile(r'<([^>]+)>\s*;\s*rel="?next"?')
+_NEXT_PAGE = re.compile(r'<[^<>?]*\?([^<>]*)>\s*;\s*rel="?next"?')
 
 
 class HubApi:
@@ -118,15 +118,15 @@ class HubApi:
                     raise self._refusal(reply, revision)
                 body = reply.body(_MAX_REPLY_BYTES)
             try:
-                value = json.loads(body)
-            except (ValueError, RecursionError):
+                value = parse_json(body)
+            except ValueError:
                 raise Unavailable(
                     f"What answers at {urlsplit(url).hostname} is not the Hub: check HF_ENDPOINT, "
                     "and any proxy on the way"
                 ) from None
             link = _NEXT_PAGE.search(reply.headers.get("Link", ""))
             # A mirror passes on the Hub's own links, and only the endpoint was named by the user.
-            return value, urljoin(url, f"?{urlsplit(link[1]).query}") if link else ""
+            return value, urljoin(url, f"?{link[1]}") if link else ""
 
         return retrier.keep_trying(self._shown, get)
 

@@ -11,6 +11,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from weightwire.documents import parse_json
 from weightwire.memory.lanes import run_lanes, usable_cores
 from weightwire.storage.disk import local
 
@@ -60,7 +61,7 @@ class Checked:
 
     def _read(self) -> dict[str, str]:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return dict(json.loads(self._path.read_bytes()))
+            return dict(parse_json(self._path.read_bytes()))
         return {}
 
     def _write(self, stamps: dict[str, str]) -> None:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from weightwire.documents import parse_json
 from weightwire.errors import Unauthorized, Unavailable, WeightwireError
 from weightwire.protocol.coordinator_pb2 import ConsultReply, ConsultRequest, PostRequest
 from weightwire.protocol.directory_client import DirectoryClient
@@ -90,7 +91,7 @@ def _encode(note: Note) -> bytes:
 
 def _decode(text: bytes) -> Note | None:
     try:
-        note = json.loads(text)
-    except (ValueError, RecursionError):
+        note = parse_json(text)
+    except ValueError:
         return None
     return note if isinstance(note, dict) else None

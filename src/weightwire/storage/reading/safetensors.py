@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from weightwire.errors import InvalidInput
 from weightwire.layout.dtypes import DTYPES
+from weightwire.layout.manifest import MAX_DIMENSIONS
 from weightwire.memory.collector import collector_paused
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -108,6 +109,10 @@ def _entry(name: str, info: Any) -> Entry:
             raise TypeError
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"{name!r} lacks a valid dtype, shape or data_offsets") from None
+    if len(shape) > MAX_DIMENSIONS:  # The product of a million would take minutes.
+        raise ValueError(
+            f"{name!r} has {len(shape):,} dimensions, and the limit is {MAX_DIMENSIONS}"
+        )
     if code is None:
         raise ValueError(f"{name!r} has the dtype {dtype!r}, which weightwire does not know")
     if dtype == "F4":  # The file counts 4-bit values, and torch counts pairs of them.

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from weightwire.documents import parse_object
 from weightwire.errors import Conflict, InvalidInput
 from weightwire.layout.blocks import batches
 from weightwire.layout.catalog import needs_of
@@ -18,6 +19,7 @@ from weightwire.layout.manifest import Manifest
 from weightwire.memory.arena import allocate_for
 from weightwire.memory.digests import XXH3
 from weightwire.memory.host import ADDRESS_SPACE
+from weightwire.protocol.names import decode_metadata
 from weightwire.storage.archive.records import Commit
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.reading import safetensors
@@ -90,13 +92,11 @@ def export(
 def _config_of(commit: Commit, folder: Path) -> dict[str, Any]:
     if (path := folder / CONFIG).exists():
         try:
-            config = json.loads(path.read_bytes())
+            return parse_object(path.read_bytes())
         except (OSError, ValueError) as error:
             raise InvalidInput(f"{str(path)!r} cannot be read ({error}): remove it") from None
-    else:
-        config = json.loads(commit.metadata or "{}").get("config")
-        config = config if isinstance(config, dict) else json.loads(commit.config or "{}")
-    return config if isinstance(config, dict) else {}
+    config = decode_metadata(commit.metadata).get("config")
+    return config if isinstance(config, dict) else parse_object(commit.config or "{}")
 
 
 def _rows_to_write(catalog: Manifest, ties_embeddings: bool) -> list[int]:

@@ -13,6 +13,7 @@ from weightwire.coordinator.stores.mirrored.backend import ENTRY
 _STORED = struct.Struct("<QQddBI")
 _PULSE = struct.Struct("<dQQ?I")
 _LOOSE = struct.Struct("<dIi")
+_MAX_PLAIN_BYTES = 1 << 30  # Ten times the largest request.
 
 
 class Form(IntEnum):
@@ -41,7 +42,8 @@ class Stored(NamedTuple):
             origin, revision, ttl, written, form, length = _STORED.unpack_from(data)
         except struct.error as error:
             raise ValueError(error) from None
-        end = _STORED.size + length
+        if (end := _STORED.size + length) > len(data):
+            raise ValueError("it is cut short")
         key = data[_STORED.size : end].decode()
         return cls(key, origin, revision, ttl, written, Form(form), data[end:])
 
@@ -75,7 +77,7 @@ class Pulse(NamedTuple):
     @classmethod
     def decode(cls, packed: bytes) -> Self:
         try:
-            data = zstandard.decompress(packed)
+            data = decompress(packed)
             sent, seen, listings, is_last, count = _PULSE.unpack_from(data)
             renewed = struct.unpack_from(f"<{count}Q", data, _PULSE.size)
             at, loose = _PULSE.size + 8 * count, []
@@ -84,9 +86,19 @@ class Pulse(NamedTuple):
                 middle = at + _LOOSE.size + key_length
                 key, at = data[at + _LOOSE.size : middle].decode(), middle + max(length, 0)
                 loose.append(LooseWrite(key, None if length < 0 else data[middle:at], ttl))
-        except (struct.error, zstandard.ZstdError) as error:
+        except struct.error as error:
             raise ValueError(error) from None
         return cls(sent, seen, listings, is_last, renewed, loose)
+
+
+def decompress(packed: bytes) -> bytes:
+    """zstd would reserve whatever size a damaged frame states."""
+    try:
+        if zstandard.frame_content_size(packed) > _MAX_PLAIN_BYTES:
+            raise ValueError("it claims to be over 1 GiB")
+        return zstandard.decompress(packed)
+    except zstandard.ZstdError as error:
+        raise ValueError(error) from None
 
 
 def name_of(key: str) -> str:

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from weightwire.coordinator.stores.base import StoreError
 from weightwire.coordinator.stores.mirrored.backend import PART, Backend
-from weightwire.coordinator.stores.mirrored.formats import Form, Stored
+from weightwire.coordinator.stores.mirrored.formats import Form, Stored, decompress
 from weightwire.errors import InvalidInput
 
 _PLAIN_BYTES = 16 << 10
@@ -63,8 +63,8 @@ class Values:
         """`None` if a part has gone."""
         packed = self._join(body) if form is Form.PARTS else body
         try:
-            return packed if packed is None or form is Form.PLAIN else zstandard.decompress(packed)
-        except zstandard.ZstdError as error:
+            return packed if packed is None or form is Form.PLAIN else decompress(packed)
+        except ValueError as error:
             raise StoreError(f"a record is damaged ({error})") from None
 
     def _join(self, body: bytes) -> bytes | None:
