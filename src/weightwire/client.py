@@ -21,7 +21,7 @@ from weightwire.transfer.node import Node
 from weightwire.transfer.results import VersionInfo, operation
 from weightwire.transfer.verbs.describe import describe
 from weightwire.transfer.verbs.fetch import fetch, pin_files
-from weightwire.transfer.verbs.publish import Place, publish
+from weightwire.transfer.verbs.publish import PlaceInJob, publish
 from weightwire.transfer.verbs.pull import pull
 from weightwire.transfer.verbs.pull_job import Options
 from weightwire.transfer.verbs.stream import stream
@@ -84,7 +84,7 @@ class Client:
         """Serve tensors or a folder where they lie, or a snapshot, until the holding's release."""
         node, name = self._node, checked_name(model, version, variant)
         record = Record(name=name, metadata_json=encode_metadata(metadata))
-        place = Place.checked(rank, world_size, run)
+        place = PlaceInJob.checked(rank, world_size, run)
         with operation("publish", "planning", name) as clock:
             return publish(node, record, tensors, place, clock, copy=copy, dtype=dtype, delta=delta)
 

@@ -43,6 +43,10 @@ class TransferFailed(WeightwireError):
         self.dirty = dirty
 
 
+def client_closed() -> InvalidInput:
+    return InvalidInput("This client is closed: make another with connect()")
+
+
 def first_few(items: Sequence[str], total: int | None = None, separator: str = ", ") -> str:
     """Name the first few items and count the rest, so that a message stays one sentence."""
     shown = items[:_NAMED_AT_MOST]

@@ -12,9 +12,7 @@ from weightwire.layout.columns import Ints, spread
 
 BLOCK_BYTES = 512 << 10  # Part of the wire protocol: digests depend on it.
 BATCH_BLOCKS = 1000  # With a header, a batch fits the 1,024 iovecs of one system call.
-LONG = (
-    8  # A batch that needs no buffer at either end may have this many times the blocks and bytes.
-)
+LONG = 8  # With no buffer at either end, a batch may have this many times the blocks and bytes.
 ALIGNMENT = 16  # The largest element, so that any block in a buffer can be viewed in its dtype.
 
 

@@ -10,7 +10,14 @@ from typing import Any
 import grpc
 
 from weightwire.addresses import Address
-from weightwire.errors import Conflict, InvalidInput, NotFound, Unauthorized, Unavailable
+from weightwire.errors import (
+    Conflict,
+    InvalidInput,
+    NotFound,
+    Unauthorized,
+    Unavailable,
+    client_closed,
+)
 from weightwire.protocol import certificates
 from weightwire.protocol.grpc_channel import GrpcChannel
 from weightwire.protocol.keyring import Keyring
@@ -110,7 +117,7 @@ class Link:
             if self._closed.wait(min(rest, give_up - time.monotonic())):
                 break
             pause = min(2 * pause, 2.0) if rest else pause
-        raise InvalidInput("This client is closed: make another with connect()")
+        raise client_closed()
 
     def _explain(
         self, error: grpc.RpcError, server: Address, verdicts: dict[Address, Verdict | None]

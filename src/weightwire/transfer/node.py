@@ -9,7 +9,7 @@ from typing import cast
 
 from cachetools import LRUCache, TTLCache
 
-from weightwire.errors import InvalidInput, Unauthorized, Unavailable
+from weightwire.errors import InvalidInput, Unauthorized, Unavailable, client_closed
 from weightwire.fabric.load import LoadSampler
 from weightwire.fabric.machine import machine_id, may_use_rdma, network_id
 from weightwire.fabric.rdma.nics import ports_for
@@ -62,9 +62,8 @@ class Node:
             raise InvalidInput(f"The transport {chosen.name!r} cannot be used, because {why}")
         self.nixl = cast(NixlTransport, self.transports["nixl"])
         self._offers: dict[str, Offer] = {}
-        self.directory = (
-            PeerDirectory(settings, self._offers) if settings.peers else DirectoryClient(settings)
-        )
+        self.coordinator = None if settings.peers else DirectoryClient(settings)
+        self.directory = self.coordinator or PeerDirectory(settings, self._offers)
         # Two halves, so that clients that read from each other cannot starve each other.
         self.pool = BufferPool(settings.buffer_bytes // 2, settings.timeout)
         self.serving_pool = BufferPool(settings.buffer_bytes // 2, WAIT_SECONDS)
@@ -74,8 +73,7 @@ class Node:
         self.connections = Connections()
         self.staging = Staging(settings.staging_device)
         self.history = History()
-        coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
-        self.following = Following(coordinator, settings.name)
+        self.following = Following(self.coordinator, settings.name)
         self.closed = False
         self._lock = threading.Lock()
         self._place = find_place(settings)
@@ -91,11 +89,12 @@ class Node:
 
     def require_open(self) -> None:
         if self.closed:
-            raise InvalidInput("This client is closed: make another with connect()")
+            raise client_closed()
 
     def reach(self, timeout: float) -> Reach:
-        coordinator = self.directory if isinstance(self.directory, DirectoryClient) else None
-        return Reach(timeout, self.settings.stall_timeout, coordinator, Cache(self.settings).root)
+        return Reach(
+            timeout, self.settings.stall_timeout, self.coordinator, Cache(self.settings).root
+        )
 
     def link_to(self, service: Service) -> Link:
         """For another service on the coordinator's port."""

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from weightwire.errors import Unavailable, WeightwireError, detached
-from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.retrier import UNANSWERED_SECONDS, Retrier
 from weightwire.transfer.node import Node
@@ -51,12 +50,12 @@ class VersionLookup:
         until = time.monotonic() + (wait := max(min(self._pause if watches else 0, left), 0))
         self._pause = min(max(self._pause * _GROWTH, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
         try:
-            if not lists or isinstance(node.directory, DirectoryClient):
+            if not lists or node.coordinator is not None:
                 answer, self.directory_failure = call(wait, None), None
                 return answer
         except Unavailable as error:
             self.directory_failure = detached(error)
-            warn_once(node, f"{error}. Going on with the archive alone.")
+            warn_of_archive_alone(node, error)
         time.sleep(max(until - time.monotonic(), 0))
         return None
 
@@ -82,9 +81,12 @@ class VersionLookup:
 
 def may_go_without_coordinator(node: Node) -> bool:
     """For verbs that change the directory. One that has ever answered is waited for."""
-    directory = node.directory
-    has_answered = isinstance(directory, DirectoryClient) and directory.has_answered
+    has_answered = node.coordinator is not None and node.coordinator.has_answered
     return node.archive is not None and not has_answered
+
+
+def warn_of_archive_alone(node: Node, error: Unavailable) -> None:
+    warn_once(node, f"{error}. Going on with the archive alone.")
 
 
 def warn_once(node: Node, text: str) -> None:

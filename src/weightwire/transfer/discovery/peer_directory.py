@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from weightwire import addresses
 from weightwire.addresses import Address
-from weightwire.errors import InvalidInput, Unauthorized, Unavailable, first_few
+from weightwire.errors import InvalidInput, Unauthorized, Unavailable, client_closed, first_few
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.keyring import Keyring
 from weightwire.protocol.link import MIN_ATTEMPT_SECONDS
@@ -66,7 +66,7 @@ class PeerDirectory:
         finally:
             search.stop()
         if self._closed:
-            raise InvalidInput("This client is closed: make another with connect()")
+            raise client_closed()
         return pb.FindReply(version=search.result(), tag=" ".join(sorted(search.seen)))
 
     def announce(

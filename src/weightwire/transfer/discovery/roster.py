@@ -13,7 +13,6 @@ from weightwire.fabric.machine import network_id
 from weightwire.fabric.schedule import SMALL_BYTES
 from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
 from weightwire.protocol import coordinator_pb2 as pb
-from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.protocol.names import show, show_ranks
 from weightwire.storage.archive.records import Commit
 from weightwire.transfer.discovery.lookup import VersionLookup
@@ -120,7 +119,7 @@ class Roster:
     def join(self, avoided: Collection[str], timeout: float) -> None:
         """Take a seat among the version's readers. Without one, only complete holders serve us."""
         self.me.reading.avoided[:] = sorted(avoided)[:_MAX_AVOIDED]
-        has_seats = self.reached and isinstance(self._node.directory, DirectoryClient)
+        has_seats = self.reached and self._node.coordinator is not None
         if has_seats and not 0 < self.me.nbytes <= SMALL_BYTES:  # 0 is a size not yet known.
             try:
                 self._beat(min(timeout, _JOIN_SECONDS))
@@ -227,7 +226,7 @@ class Roster:
                 log.debug("No news of %s: %s", show(self._name), error)
 
     def _beat(self, patience: float | None = None) -> None:
-        assert isinstance(self._node.directory, DirectoryClient)
+        assert self._node.coordinator is not None
         with self._lock:
             request = pb.JoinRequest(name=self._name, reader=self.me)
         request.wants_members, self._wants_members = self._wants_members, False
@@ -236,7 +235,7 @@ class Roster:
         sent.verified_bytes = self._relay.verified_bytes
         if self._relay.drained:
             request.reader.ClearField("transports")
-        reply = self._node.directory.join(request, patience)
+        reply = self._node.coordinator.join(request, patience)
         self._longest_pause = reply.heartbeat_seconds or _WATCH_SECONDS
         self._rest = reply.rest_seconds
         with self._lock:
@@ -264,8 +263,8 @@ class Roster:
         self.swarm = Swarm([*kept, *members])
 
     def _vacate(self) -> None:
-        if self._joined and isinstance(self._node.directory, DirectoryClient):
+        if self._joined and self._node.coordinator is not None:
             try:
-                self._node.directory.leave(pb.Claim(name=self._name, holder_id=self.me.id))
+                self._node.coordinator.leave(pb.Claim(name=self._name, holder_id=self.me.id))
             except WeightwireError as error:
                 log.debug("Could not leave: %s", error)  # The seat expires by itself.

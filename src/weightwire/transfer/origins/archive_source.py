@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from weightwire.errors import WeightwireError
 from weightwire.layout.blocks import BLOCK_BYTES, batches
 from weightwire.layout.columns import Bools, Ints
 from weightwire.layout.slices import Selection, Slices
@@ -30,7 +29,7 @@ from weightwire.transfer.deltas.patches import cut_from_blocks
 from weightwire.transfer.discovery.lookup import VersionLookup
 from weightwire.transfer.node import Node
 from weightwire.transfer.origins.outside import Outside, Part
-from weightwire.transfer.origins.storage_source import StorageFailed
+from weightwire.transfer.origins.storage_source import as_link_error
 from weightwire.transfer.reading.source import Answer, Base, PatchSource
 
 _PIECE_BYTES = 8 << 20
@@ -52,7 +51,7 @@ class Archived(Outside):
         lanes = node.settings.storage_connections if archive.vault.remote else _LOCAL_LANES
 
         def open_part(number: int, _: str) -> ArchiveSource:
-            with _as_link():
+            with as_link_error():
                 return ArchiveSource(archive, commit, number, retrier(), scratch, lanes)
 
         alike: dict[str, list[int]] = {}
@@ -145,7 +144,7 @@ class ArchiveSource:
             same: Bools = link.delta.base_digests[blocks[stale[places]]] == now[stale[places]]
             return same
 
-        with _as_link():
+        with as_link_error():
             found, nbytes = self._chain.since(blocks[stale], is_base)
         layers = dict(zip(blocks[stale].tolist(), found, strict=True))
         several = np.array([block for block, each in layers.items() if each and each[1:]], np.int64)
@@ -184,7 +183,7 @@ class ArchiveSource:
             is_it = link.delta is not None and link.delta.base_content == base.content
             return np.full(len(places), is_it)
 
-        with _as_link():
+        with as_link_error():
             found, nbytes = self._chain.since(blocks, is_base)
         layers = dict(zip(blocks.tolist(), found, strict=True))
         made = cut_from_blocks(self.manifest, layers.get, proven)
@@ -193,7 +192,7 @@ class ArchiveSource:
         return Answer(patches, None, nbytes)
 
     def _fill(self, selection: Selection, runs: Ints, *, is_asked_for: bool = True) -> None:
-        with _as_link():
+        with as_link_error():
             if isinstance(selection, Slices):
                 with self._scratch.borrow(False, _SCRATCH_BYTES) as buffer:
                     nbytes = _Cutter(self._chain, selection, buffer).fill(self._placement, runs)
@@ -239,11 +238,3 @@ class _Cutter:
 
 def _who(commit: records.Commit, number: int) -> str:
     return f"rank {number} in the archive" if commit.parts[1:] else "the archive"
-
-
-@contextmanager
-def _as_link() -> Iterator[None]:
-    try:
-        yield
-    except WeightwireError as error:
-        raise StorageFailed(error) from None

@@ -41,6 +41,14 @@ class StorageFailed(LinkError):
         self.kind = type(cause)
 
 
+@contextmanager
+def as_link_error() -> Iterator[None]:
+    try:
+        yield
+    except WeightwireError as error:
+        raise StorageFailed(error) from None
+
+
 class StorageSource:
     id = name = transport = "storage"
     progress = Progress()
@@ -84,7 +92,7 @@ class StorageSource:
     def read(self, selection: Selection, window: Window, writing: Callable[[], None]) -> Digests:
         writing()
         landing, keep = Landing(window, self.digest_kind), self.wanted_by_others
-        with self._as_link(), self._in_turn(selection):
+        with as_link_error(), self._in_turn(selection):
             if self._gpu_direct is not None and (window.devices != HOST).any():
                 self._gpu_direct.read(selection, window)
             else:
@@ -98,7 +106,7 @@ class StorageSource:
         """Files have all theirs."""
 
     def digests(self, selection: Selection, kind: str) -> Digests:
-        with self._as_link():
+        with as_link_error():
             return self.stored.digests(selection, kind, self._retrier, self._cells)
 
     def abort(self) -> None:
@@ -119,13 +127,6 @@ class StorageSource:
                     return
             self._retrier.pause(0)
         yield
-
-    @contextmanager
-    def _as_link(self) -> Iterator[None]:
-        try:
-            yield
-        except WeightwireError as error:
-            raise StorageFailed(error) from None
 
 
 class PinnedOrigin:

@@ -116,8 +116,10 @@ class Session:
                 elif kind == "patch":
                     with gil.in_short_turns():
                         self._patch(selection, request.densest)
+                elif kind == "verify":
+                    self._verify(selection)
                 else:
-                    getattr(self, f"_{kind}")(selection)
+                    self.channel.send(Reply(ready=True))
             else:
                 raise ValueError("it is of a kind that this holder does not know")
         except NoFreeBuffer:
@@ -213,9 +215,6 @@ class Session:
             self.channel.send(Reply(ready=True))
         else:
             self.channel.send(Reply(not_yet=relay.progress()))
-
-    def _expect(self, selection: Selection) -> None:
-        self.channel.send(Reply(ready=True))
 
     def _digest(self, selection: Selection, kind: str) -> None:
         if kind not in KINDS:

@@ -25,7 +25,7 @@ from weightwire.transfer.discovery.heartbeat import LISTED, Heartbeat
 from weightwire.transfer.discovery.lookup import (
     VersionLookup,
     may_go_without_coordinator,
-    warn_once,
+    warn_of_archive_alone,
 )
 from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from weightwire.memory.tensors import Rows
 
 
-class Place(NamedTuple):
+class PlaceInJob(NamedTuple):
     """A publisher's place in its job, as far as the caller gave it."""
 
     rank: int | None
@@ -45,7 +45,7 @@ class Place(NamedTuple):
     run: str | None
 
     @classmethod
-    def checked(cls, rank: object, world_size: object, run: object) -> "Place":
+    def checked(cls, rank: object, world_size: object, run: object) -> "PlaceInJob":
         return cls(
             None if rank is None else check_count("rank", rank, 0, MAX_RANKS - 1),
             None if world_size is None else check_count("world_size", world_size, 1, MAX_RANKS),
@@ -57,7 +57,7 @@ def publish(
     node: Node,
     record: Record,
     tensors: object,
-    place: Place,
+    place: PlaceInJob,
     clock: Operation,
     *,
     copy: bool,
@@ -118,7 +118,7 @@ def publish(
 
 
 def _publish_folder(
-    node: Node, record: Record, path: object, place: Place, clock: Operation, copies: bool
+    node: Node, record: Record, path: object, place: PlaceInJob, clock: Operation, copies: bool
 ) -> Holding:
     if copies or place.rank or (place.world_size or 1) > 1:
         raise InvalidInput(
@@ -168,7 +168,7 @@ def _list(node: Node, heartbeat: Heartbeat, offer: Offer, archived_stamp: int) -
     except Unavailable as error:
         if patience is not None:
             raise
-        warn_once(node, f"{error}. Going on with the archive alone.")
+        warn_of_archive_alone(node, error)
         stamp(archived_stamp or time.time_ns())
         return heartbeat.keep_listed(offer)
     if archived_stamp and reply.outcome not in LISTED:  # The coordinator knows of later events.
@@ -208,7 +208,7 @@ def _comes_one_by_one(tensors: object) -> bool:
     return isinstance(tensors, Iterable) and not isinstance(tensors, others)
 
 
-def _rank_of(place: Place, rows: "Rows") -> Rank | None:
+def _rank_of(place: PlaceInJob, rows: "Rows") -> Rank | None:
     """`None` for a publisher that is alone."""
     from weightwire.memory.jobs import place_in_job, run_of_job
 

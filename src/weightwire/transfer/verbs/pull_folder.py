@@ -21,12 +21,8 @@ from weightwire.transfer.verbs.pull_job import PullJob
 class FolderPull(PullJob):
     def run(self, folder: Folder) -> tuple[Fill, Offer | None]:
         """The lock comes before the seat, or its holder might follow one who waits for it."""
-        node, sources, destination, timeout = (
-            self._node,
-            self._sources,
-            folder.destination,
-            self._options.timeout,
-        )
+        node, sources, destination = self._node, self._sources, folder.destination
+        timeout = self._options.timeout
         serve = self._will_serve()
         with (
             destination.locked(node.settings.name, timeout),

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from weightwire.errors import Unavailable
 from weightwire.protocol.coordinator_pb2 import Name, Version
-from weightwire.protocol.directory_client import DirectoryClient
 from weightwire.storage.retrier import UNANSWERED_SECONDS, Retrier
 from weightwire.transfer.discovery.lookup import (
     VersionLookup,
     may_go_without_coordinator,
-    warn_once,
+    warn_of_archive_alone,
 )
 from weightwire.transfer.node import Node
 from weightwire.transfer.results import VersionInfo, version_info
@@ -44,16 +43,16 @@ def list_versions(node: Node, model: str) -> list[VersionInfo]:
 def retire(node: Node, name: Name) -> None:
     """The archive first, or a reader could bring the version back from there."""
     if node.archive is not None:
-        if isinstance(node.directory, DirectoryClient):
-            node.directory.require_publish(name.model)
+        if node.coordinator is not None:
+            node.coordinator.require_publish(name.model)
         node.archive.retire(name.model, name.version, _retrier_of(node))
     if not may_go_without_coordinator(node):
         return node.directory.retire(name.model, name.version, node.settings.timeout)
     try:
-        if isinstance(node.directory, DirectoryClient):
-            node.directory.retire(name.model, name.version, None)
+        if node.coordinator is not None:
+            node.coordinator.retire(name.model, name.version, None)
     except Unavailable as error:
-        warn_once(node, f"{error}. Going on with the archive alone.")
+        warn_of_archive_alone(node, error)
 
 
 def _retrier_of(node: Node) -> Retrier:
