@@ -122,7 +122,8 @@ class Work:
 
     async def _await_news(self):
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._news.wait(), 0.3)
+            async with asyncio.timeout(0.3):  # `wait_for` may swallow a cancellation.
+                await self._news.wait()
 
 
 def _is_delta(model, step):
