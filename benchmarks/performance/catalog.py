@@ -21,7 +21,7 @@ def _engine(name, minutes):
 
 
 BENCHMARKS = {
-    "peers": Benchmark("peers", "--rounds 3", "--size 20MB --rounds 1", 5.5),
+    "peers": Benchmark("peers", "--rounds 3", "--size 20MB --rounds 1", 6),
     "sync": Benchmark("sync", "--rounds 3", "--size 4MB --rounds 1", 2.5),
     "swarm": Benchmark(
         "swarm",
@@ -31,7 +31,7 @@ BENCHMARKS = {
         makes_networks=True,
     ),
     "loaders": Benchmark(
-        "storage", "--only load --rounds 3", "--size 8MiB --rounds 1", 3, makes_networks=True
+        "storage", "--only load --rounds 2", "--size 8MiB --rounds 1", 3, makes_networks=True
     ),
     "storage": Benchmark(
         "storage",
@@ -40,7 +40,7 @@ BENCHMARKS = {
         4,
         makes_networks=True,
     ),
-    "coordinator": Benchmark("coordinator", "--holders 500 5000", "--holders 20 --readers 10", 4.5),
+    "coordinator": Benchmark("coordinator", "--holders 500 5000", "--holders 20 --readers 10", 5.5),
     "deltas": Benchmark(
         "deltas", "--size 512MiB --rounds 3", "--size 8MiB --rounds 1", 2, makes_networks=True
     ),
@@ -51,15 +51,17 @@ BENCHMARKS = {
     "files": Benchmark("modelexpress_files", "--rounds 5", "--size 8MiB --rounds 1", 0.5),
     "caches": Benchmark("compile_cache", "--rounds 1", "--layers 1", 0.8),
     "page": Benchmark("page", "", "", 0.8),
-    "finetune": Benchmark(
-        "deltas.finetune", "--rate 1e-6 1e-5 --steps 16 --every 16", "--rate 1e-6 --steps 1", 1.3
-    ),
     "rivals": Benchmark(
         "swarm",
-        "--size 64MiB --limit 30 " + _each("--case", "eight racks delay sweep simulated"),
-        "--size 2MiB --limit 1",
+        "--size 32MiB --limit 30 " + _each("--case", "eight racks delay sweep simulated"),
+        "--size 2MiB --limit 0.25",
         3.5,
         makes_networks=True,
         plot="swarm.svg",
     ),
+    # These time nothing, so a busy machine gives the same figures.
+    "finetune": Benchmark(
+        "deltas.finetune", "--rate 1e-6 1e-5 --steps 16 --every 16", "--rate 1e-6 --steps 1", 1.5
+    ),
+    "thousand": Benchmark("swarm", "--case thousand", "--size 1MiB", 3),
 }

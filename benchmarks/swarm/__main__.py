@@ -13,6 +13,7 @@ from benchmarks.swarm.cases import (
     FULL_BYTES,
     IPERF,
     MODELEXPRESS,
+    SIMULATED,
     SYSTEMS,
     WEIGHTWIRE,
     trials_of,
@@ -76,8 +77,9 @@ def _measure(options, results):
     if saved and options.size and options.size != saved:
         sys.exit(f"--results holds a model of {saved} bytes: drop --size, or name another file")
     results.data["size"] = saved or options.size or FULL_BYTES
-    if "simulated" in (options.case or CASES) and WEIGHTWIRE in (options.system or SYSTEMS):
-        simulate(results)
+    swarms = [swarm for case in options.case or CASES for swarm in SIMULATED.get(case, ())]
+    if swarms and WEIGHTWIRE in (options.system or SYSTEMS):
+        simulate(results, swarms)
     if not (turns := _turns(options)):
         return True
     _require_programs(turns, options.modelexpress)

@@ -1,6 +1,7 @@
 """What is measured. A trial is one arrangement of hosts, and a case compares trials."""
 
 from dataclasses import dataclass
+from itertools import product
 
 from benchmarks.swarm.lab import BURST_BYTES, FAR, NEAR, Host
 
@@ -81,8 +82,14 @@ CASES = {
     "delay": [DELAYED, DELAY_LINE],
     "sweep": SWEEP,
     "simulated": [],
+    "thousand": [],
 }
-SIMULATED = {_FAST: (1, 8, 1024), _SLOW: tuple(2**power for power in range(11))}
+# Each (readers, Mbit/s, burst). A burst shortens every hop, and real links have none, so the
+# largest swarm runs both ways.
+SIMULATED = {
+    "simulated": [(trial.readers, trial.mbit, BURST_BYTES) for trial in (ONE, EIGHT, *SWEEP)],
+    "thousand": list(product((1024, 1), (_SLOW, _FAST), (BURST_BYTES, 0))),
+}
 
 
 def links_named(mbit, burst_bytes=BURST_BYTES):

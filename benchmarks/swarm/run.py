@@ -3,18 +3,19 @@
 import math
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import cache
-from itertools import product
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.swarm import rounds, systems
-from benchmarks.swarm.cases import GLOO, IPERF, MODELEXPRESS, SIMULATED, links_named
-from benchmarks.swarm.lab import BURST_BYTES, Failed
+from benchmarks.swarm.cases import GLOO, IPERF, MODELEXPRESS, links_named
+from benchmarks.swarm.lab import Failed
 from benchmarks.swarm.simulator import fan_out
 from weightwire.cli.output import note
 from weightwire.layout.blocks import Blocks
 from weightwire.layout.columns import ints
+from weightwire.memory.lanes import usable_cores
 
 _PROCESS_BYTES = 100 << 20
 # The copies that a baseline's source must send. This decides what is run, and is never a result.
@@ -34,20 +35,25 @@ def _why_not(trial, name, size, limit):
     return None
 
 
-def simulate(results):
+def simulate(results, swarms):
     from weightwire.cli.bench.models import shapes_of  # It imports torch.
 
     shapes = shapes_of("dense", results.data["size"]).values()
     lengths = Blocks(ints([2 * math.prod(shape) for shape in shapes])).length
-    for mbit, counts in SIMULATED.items():
-        # A burst shortens every hop, and real links have none, so the largest swarm runs both ways.
-        for readers, burst in [*product(counts, [BURST_BYTES]), *product((1, max(counts)), [0])]:
-            outcome = fan_out(readers, mbit, lengths, burst_bytes=burst)
-            if len(outcome.finished_at) != readers:
-                raise SystemExit(f"Of {readers} simulated readers, some never finished")
+    with ProcessPoolExecutor(usable_cores()) as pool:
+        times = pool.map(partial(_simulated_seconds, lengths), swarms)
+        for (readers, mbit, burst), seconds in zip(swarms, times, strict=True):
             links = links_named(mbit, burst)
-            note(f"1 to {readers} at {links}, simulated: {outcome.seconds:.2f} s")
-            results.put_simulated(links, readers, outcome.seconds)
+            note(f"1 to {readers} at {links}, simulated: {seconds:.2f} s")
+            results.put_simulated(links, readers, seconds)
+
+
+def _simulated_seconds(lengths, swarm):
+    readers, mbit, burst = swarm
+    outcome = fan_out(readers, mbit, lengths, burst_bytes=burst)
+    if len(outcome.finished_at) != readers:
+        raise SystemExit(f"Of {readers} simulated readers, some never finished")
+    return outcome.seconds
 
 
 def run(turns, results, count, limit, modelexpress_python):

@@ -95,29 +95,23 @@ def say_results(results):
             for label, cells, target in rows
         ],
     )
-    say_table(
-        [f"Seconds for {format_bytes(results.data['size'])}", *systems],
-        [
-            [trial.name, *(_cell(results, trial, n, results.median(trial, n)) for n in systems)]
-            for trial in trials
-            if WEIGHTWIRE in trial.systems
-        ],
-    )
+    seconds = [
+        [trial.name, *(_cell(results, trial, n, results.median(trial, n)) for n in systems)]
+        for trial in trials
+        if WEIGHTWIRE in trial.systems
+    ]
+    if seconds:
+        say_table([f"Seconds for {format_bytes(results.data['size'])}", *systems], seconds)
     for line in (*_remarks(results, trials), *_limits_of_the_delayed_link(results)):
         say(f"- {line}")
 
 
 def _simulated(results):
-    for mbit, counts in cases.SIMULATED.items():
-        for links in (cases.links_named(mbit), cases.links_named(mbit, 0)):
-            times, most = results.simulated(links), max(counts)
-            if most in times:
-                yield (
-                    f"1 to {most:,} at {links}, time against 1 to 1",
-                    times[most] / times[1],
-                    MOST,
-                    2,
-                )
+    for readers, mbit, burst in cases.SIMULATED["thousand"]:
+        times = results.simulated(links := cases.links_named(mbit, burst))
+        if readers > 1 and readers in times:
+            label = f"1 to {readers:,} at {links}, time against 1 to 1"
+            yield label, times[readers] / times[1], MOST, 2
     for trial in (cases.EIGHT, _LAST):
         predicted = results.simulated(cases.links_named(trial.mbit)).get(trial.readers)
         if predicted and (measured := results.median(trial, WEIGHTWIRE)):
