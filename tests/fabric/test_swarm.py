@@ -1,13 +1,14 @@
+import random
 from collections import Counter
 from graphlib import TopologicalSorter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tests.support.strategies  # noqa: F401
 from tests.support.swarms import Fleet, holder, reader
-from weightwire.fabric.swarm import FEEDS, MAX_DEPTH, Swarm, is_complete
+from weightwire.fabric.swarm import FEEDS, MAX_DEPTH, Swarm, is_complete, may_read
 from weightwire.settings import SELECTORS
 
 
@@ -50,17 +51,43 @@ def test_a_reader_that_does_not_serve_gives_way_to_one_that_does():
     assert fleet.picks() == {"leaf": {"relay": FEEDS}, "relay": {"source": FEEDS}}
 
 
-@given(st.lists(st.sampled_from("abc"), min_size=1, max_size=MAX_DEPTH))
-def test_one_copy_enters_each_rack_at_full_rate_in_any_order_of_joining(racks):
-    fleet = Fleet(holder("source", rack="a"))
+def in_racks(racks):
+    """Four racks make a block, and the source is in the first."""
+    swarm = Swarm([holder("source", block="0", rack="0")])
     for n, rack in enumerate(racks):
-        fleet.join(reader(str(n), rack=rack))
-    entering = Counter()
-    for name, picks in fleet.picks().items():
-        rack = fleet.members[name].place["rack"]
-        entering[rack] += sum(n for s, n in picks.items() if fleet.members[s].place["rack"] != rack)
-    assert entering == Counter(dict.fromkeys(set(racks) - {"a"}, FEEDS))
-    assert max(feeds(fleet.picks()).values()) == FEEDS
+        swarm.seat(reader(str(n), block=str(rack // 4), rack=str(rack)), n + 1)
+    picks = Fleet(*swarm.members.values()).picks()
+    for level in ("block", "rack"):
+        where = {name: member.place[level] for name, member in swarm.members.items()}
+        entering = Counter()
+        for name, sources in picks.items():
+            entering[where[name]] += sum(n for s, n in sources.items() if where[s] != where[name])
+            assert all(may_read(swarm.members[name], swarm.members[s]) for s in sources)
+        assert entering == Counter(dict.fromkeys(set(where.values()) - {"0"}, FEEDS))
+    return picks
+
+
+@given(st.lists(st.integers(0, 8), min_size=1, max_size=MAX_DEPTH))
+def test_one_copy_enters_each_rack_at_full_rate_in_any_order_of_joining(racks):
+    assert max(feeds(in_racks(racks)).values()) == FEEDS
+
+
+@settings(max_examples=4)
+@given(st.integers(0, 2**32), st.sampled_from([16, 32, 64]))
+def test_many_racks_stay_shallow_in_any_order_of_joining(seed, per_rack):
+    racks = [n // per_rack for n in range(512)]
+    random.Random(seed).shuffle(racks)
+    picks = in_racks(racks)
+    assert max(depths(picks).values()) <= 1.5 * MAX_DEPTH
+    assert max(feeds(picks).values()) <= FEEDS + 2
+
+
+def test_a_rack_that_is_well_under_way_is_not_moved():
+    swarm = Swarm([holder("source", rack="0")])
+    for n in range(200):
+        newcomer = reader(str(n), rack=str(n % 40))
+        newcomer.reading.verified_bytes = 500
+        assert not swarm.seat(newcomer, n + 1).moved
 
 
 def test_a_reader_that_is_well_under_way_is_not_made_to_wait_for_a_newcomer():

@@ -8,6 +8,11 @@
   and for all, and then the depth grows with the logarithm of the readers.
 - A reader that is nearer to a source than that source's present reader steps in between them, if
   the other has only just begun. So one copy enters a rack, in whatever order its readers join.
+- That pushes other racks down. So once racks need fifth feeds at all, the swarm is *crowded*, and
+  everybody takes the shallowest. A newcomer that is past `MAX_DEPTH` even so has its rack's *entry*
+  lifted: the reader that brings the copy in.
+- An entry can be lifted only to racks with earlier keys. So a rack's keys stay together: each is
+  its entry's, followed by a distance and a ticket. All this holds for every level of the topology.
 """
 
 from collections import Counter
@@ -20,7 +25,14 @@ import numpy as np
 
 from weightwire.addresses import is_private_to_host
 from weightwire.fabric.selectors import Floats, Prospects, selector_named
-from weightwire.fabric.swarm_index import Kind, SwarmIndex, distance_to, just_begun, yields_within
+from weightwire.fabric.swarm_index import (
+    Key,
+    Kind,
+    SwarmIndex,
+    distance_to,
+    just_begun,
+    yields_within,
+)
 from weightwire.fabric.swarm_index import is_complete as is_complete
 from weightwire.layout.columns import Bools, Ints
 from weightwire.protocol.coordinator_pb2 import Holder
@@ -33,7 +45,7 @@ Picks = dict[str, int]
 
 # On the scale of the selectors' costs.
 _EXTRA_FEED = 2.0
-_TOO_DEEP = 2.4
+_TOO_DEEP = 0.4  # Beyond the price of a fifth feed, which it then gives for nothing.
 _PER_HOP = 0.01
 _PER_HOP_TOO_DEEP = 0.06
 _SUSPECT = 10.0
@@ -42,9 +54,9 @@ _MANY_CANDIDATES = 128  # From here it pays to price one feed from each before t
 
 
 class Seat(NamedTuple):
-    key: tuple[int, ...]
+    key: Key
     picks: Picks
-    moved: dict[str, Picks]  # New picks for the readers that it stepped in front of.
+    moved: dict[str, Picks]  # New picks for those that it stepped in front of, or had lifted.
 
 
 def may_read(reader: Holder, source: Holder) -> bool:
@@ -75,34 +87,51 @@ def suffices(reader: Holder, source: Holder) -> bool:
     return may_read(reader, source)
 
 
+def _is_crowded(index: SwarmIndex) -> bool:
+    """Whether racks, or hosts, have outgrown a chain. Each then needs room for those to come."""
+    return bool(
+        index.nested_keys and index.depths().max() > MAX_DEPTH // 2 and index.most_relayed() > FEEDS
+    )
+
+
 class _Market:
     """What each member would cost one reader."""
 
-    def __init__(self, index: SwarmIndex, reader: Holder) -> None:
+    def __init__(self, index: SwarmIndex, reader: Holder, is_crowded: bool) -> None:
         self._index, self._reader = index, reader
         self.far = index.distances(reader)
-        self.used, takes_over = index.usage(reader, self.far)
+        given, yielding, takes_over = index.usage(reader, self.far)
+        self._given, self.used = given, given - yielding
         # Where it would relay to those whom the source feeds, that sends no more than it does.
         self._loads = np.where(takes_over, 0, index.loads)
-        self._depths, self._below = index.depths(), index.height(reader.id)
+        self._depths, self._is_crowded = index.depths(), is_crowded
+        self._below = MAX_DEPTH if self._is_crowded else index.height(reader.id)
+
+    def spare_others(self, rows: Ints) -> None:
+        """With fifth feeds in use anyway, those are better than pushing a rack further down."""
+        if self._is_crowded:
+            nearest = rows[self.far[rows] == self.far[rows].min()]
+            if np.maximum(FEEDS + 1 - self._given[nearest], 0).sum() >= FEEDS:
+                self.used = self._given
 
     def costs(self, rows: Ints, more: Ints | int = 0) -> Floats:
         """Of one feed from each, after `more` others."""
         index, used, depth = self._index, self.used[rows] + more, self._depths[rows]
         excess = depth + (1 + self._below - MAX_DEPTH)
+        is_too_deep = (depth > 0) & (excess > 0)
         prospects = Prospects(
             self._reader,
             index.ids[rows],
             index.names[rows],
             self.far[rows],
             self._loads[rows],
-            np.minimum(used / FEEDS, 1),
+            np.maximum(np.minimum(used / FEEDS, 1), is_too_deep),
         )
         costs: Floats = (
             selector_named(self._reader.reading.selector)(prospects)
-            + _EXTRA_FEED * np.maximum(used + (1 - FEEDS), 0)
+            + _EXTRA_FEED * np.maximum(used + (1 - FEEDS), is_too_deep)
             + _PER_HOP * depth
-            + (_TOO_DEEP + _PER_HOP_TOO_DEEP * excess) * ((depth > 0) & (excess > 0))
+            + (_TOO_DEEP + _PER_HOP_TOO_DEEP * excess) * is_too_deep
         )
         return costs + _SUSPECT * index.is_suspect[rows] if index.suspects else costs
 
@@ -121,6 +150,7 @@ class Swarm:
 
     def __init__(self, members: Iterable[Holder]) -> None:
         self.members = {member.id: member for member in members}
+        self._is_crowded = False  # As of the last seat. In the middle of one, a source has more.
 
     def put(self, member: Holder) -> None:
         self._index.put(member)
@@ -141,20 +171,22 @@ class Swarm:
     def seat(self, reader: Holder, ticket: int) -> Seat:
         """Place a newcomer and list it. A `ticket` that is not the largest yet is raised."""
         ticket = max(ticket, self._index.last_ticket + 1)
-        key: tuple[int, ...] = (ticket,)
-        displaced = {}
+        key: Key = (ticket,)
+        displaced, self._is_crowded = {}, _is_crowded(self._index)
         if not (picks := dict(reader.reading.sources)):
             picks = self.choose(reader, FEEDS, reader.reading.avoided)
-            latest = max((self._index.nodes[source].key for source in picks), default=())
-            between = (*latest, -ticket)  # Directly after its last source.
-            if displaced := {other.id: other for other in self._displaced(reader, picks, between)}:
-                key = between
+            near, is_inside = self._key_near(reader, picks, ticket)
+            displaced = {other.id: other for other in self._displaced(reader, picks, near)}
+            if displaced or is_inside:
+                key = near
         self.put(seated(reader, key, picks))
         moved = {}
         for other in displaced.values():
             kept = {s: n for s, n in other.reading.sources.items() if s not in picks}
             moved[other.id] = self._fill_up(other, kept, other.reading.avoided)
             self.put(seated(other, other.reading.key, moved[other.id]))
+        for entry in self._index.entries_above(reader.id, MAX_DEPTH):
+            moved |= self._lift(self.members[entry.id])
         return Seat(key, picks, moved)
 
     def may_move(self, reader: Holder) -> bool:
@@ -189,13 +221,14 @@ class Swarm:
             usable[index.rows_of(shunned)] = False
         if not usable.any():
             return {}
-        market = _Market(index, reader)
-        for source, feeds in (kept or {}).items():
-            market.used[index.rows_of([source])] += feeds
+        market = _Market(index, reader, self._is_crowded)
         # Where a relay is already bringing a copy in, nobody else fetches one from further away.
         if len(relays := market.far[usable & index.reads & ~index.is_suspect]):
             usable &= market.far <= relays.min()
-        return market.buy(usable.nonzero()[0], count)
+        market.spare_others(rows := usable.nonzero()[0])
+        for source, feeds in (kept or {}).items():
+            market.used[index.rows_of([source])] += feeds
+        return market.buy(rows, count)
 
     def shortlist(self, reader: Holder, count: int) -> list[Holder]:
         """The best few complete holders of each kind, and of the relays that it may use."""
@@ -203,7 +236,7 @@ class Swarm:
         kinds = [kind for kind in index.kinds.values() if is_complete(kind.sample)]
         nodes = [node for kind in kinds if len(kind.nodes) <= count for node in kind.nodes]
         groups = [index.of_kinds([kind]) for kind in kinds if len(kind.nodes) > count]
-        costs = _Market(index, reader).costs(np.arange(len(index)))
+        costs = _Market(index, reader, self._is_crowded).costs(np.arange(len(index)))
         costs[index.rows_of(reader.reading.avoided)] = np.inf
         for group in (*groups, self._usable(reader) & index.reads):
             rows = group.nonzero()[0]
@@ -252,13 +285,36 @@ class Swarm:
                 seen.update(queue)
         return heirs
 
-    def _displaced(self, reader: Holder, picks: Picks, key: tuple[int, ...]) -> Iterator[Holder]:
-        """Those whom a newcomer with this key would step in front of."""
+    def _key_near(self, reader: Holder, picks: Picks, ticket: int) -> tuple[Key, bool]:
+        """After its sources and before all who are further from them, and whether that puts it
+        among a rack's readers that have only just begun."""
+        nodes = [self._index.nodes[name] for name in picks]
+        if not (key := max((node.key for node in nodes), default=())):
+            return (-ticket,), False
+        latest = next(node for node in nodes if node.key == key)
+        far = max(distance_to(reader, self.members[name]) for name in picks)
+        is_inside = len(key) > 1 or self._index.reach(latest) > far
+        while len(key) > 2 and key[-2] <= far:
+            key = key[:-2]
+        is_due = is_inside and bool(reader.transports) and just_begun(self.members[latest.id])
+        return (*key, far, ticket), is_due
+
+    def _lift(self, reader: Holder) -> dict[str, Picks]:
         index = self._index
+        picks = self.choose(reader, FEEDS, reader.reading.avoided) if just_begun(reader) else {}
+        depths = index.depths()
+        if not picks or depths[index.rows_of(picks)].max() + 1 >= index.nodes[reader.id].depth:
+            return {}
+        self.put(seated(reader, reader.reading.key, picks))
+        return {reader.id: picks}
+
+    def _displaced(self, reader: Holder, picks: Picks, key: Key) -> Iterator[Holder]:
+        """Those whom a newcomer with this key would step in front of."""
+        index, room = self._index, FEEDS + self._is_crowded
         for name, count in picks.items() if reader.transports else ():
             source = self.members[name]
             nodes = [node for node in index.nodes[name].readers if node.id not in index.suspects]
-            if sum(self.members[n.id].reading.sources[name] for n in nodes) + count <= FEEDS:
+            if sum(self.members[n.id].reading.sources[name] for n in nodes) + count <= room:
                 continue
             far = distance_to(reader, source)
             for node in sorted(nodes, key=lambda node: (node.key, node.id)):

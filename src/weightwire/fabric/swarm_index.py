@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -80,6 +81,14 @@ class Node:
     height: int | None = None
 
 
+class Usage(NamedTuple):
+    """Of each row's link, as one reader sees it."""
+
+    given: Ints  # Feeds to others.
+    yielding: Ints  # Of those, the ones that go further than this reader is.
+    takes_over: Bools  # Whether it would relay to some of them.
+
+
 class _Table:
     """Rows are reused, and a vacant one is all zeros."""
 
@@ -117,6 +126,7 @@ class SwarmIndex:
         self.nodes: dict[str, Node] = {}
         self.kinds: dict[Hashable, Kind] = {}
         self.last_ticket = 0  # The largest in any key that it has seen.
+        self.nested_keys = 0  # Those of more than a ticket.
         # The dead stay listed for a lease, but their readers know at once.
         self.suspects: Counter[str] = Counter()
         self._members, self._feeds = _Table(_FIRST_LEVEL), _Table(_FEED_COLUMNS)
@@ -145,6 +155,8 @@ class SwarmIndex:
         if (node := self.nodes.get(member_id)) is not None:
             self._unlist(node)
             node.member = node.traits = None
+            for reader in node.readers:
+                self._feeds.cells[_WITHIN, reader.sources[node]] = _NOWHERE
             self._forget_if_unused(node)
 
     def __len__(self) -> int:
@@ -204,19 +216,26 @@ class SwarmIndex:
             far[together & shared] = len(own) - count
         return far
 
-    def usage(self, reader: Holder, far: Ints) -> tuple[Ints, Bools]:
-        """Each row's feeds that are in this reader's way, and whether it would take some over."""
-        feeds, takes_over = self._feeds, np.zeros(len(self), bool)
+    def usage(self, reader: Holder, far: Ints) -> Usage:
+        feeds, size = self._feeds, len(self)
         source, counts = feeds[_SOURCE], feeds[_COUNT].copy()
         if self.suspects:
             counts[self.is_suspect[feeds[_READER]]] = 0
-        if reader.transports and not reader.reading.key:
-            yields = (feeds[_MANIFEST] == code_of(reader.manifest)) & (feeds[_WITHIN] > far[source])
-            takes_over[source[yields & (counts * feeds[_BEGUN] > 0)]] = True
-            counts[yields] = 0
         if (own := self.nodes.get(reader.id)) is not None:
             counts[list(own.sources.values())] = 0
-        return np.bincount(source, counts, len(self))[: len(self)].astype(np.int64), takes_over
+        given = np.bincount(source, counts, size)[:size].astype(np.int64)
+        usage = Usage(given, np.zeros(size, np.int64), np.zeros(size, bool))
+        if reader.transports and not reader.reading.key:
+            some = (feeds[_WITHIN] > far[source]).nonzero()[0]
+            some = some[feeds[_MANIFEST][some] == code_of(reader.manifest)]
+            np.add.at(usage.yielding, source[some], counts[some])
+            usage.takes_over[source[some[counts[some] * feeds[_BEGUN][some] > 0]]] = True
+        return usage
+
+    def most_relayed(self) -> int:
+        """The most feeds that one reader gives."""
+        given = np.bincount(self._feeds[_SOURCE], self._feeds[_COUNT], len(self))[: len(self)]
+        return int(given[self.reads].max(initial=0))
 
     def depths(self) -> Ints:
         """The longest way from a complete holder."""
@@ -253,6 +272,24 @@ class SwarmIndex:
                 node.height = max(((reader.height or 0) + 1 for reader in below), default=0)
         return top.height or 0
 
+    def reach(self, node: Node) -> int:
+        """How far away a relay's furthest source is."""
+        return int(max((self._feeds.cells[_WITHIN, r] for r in node.sources.values()), default=0))
+
+    def entries_above(self, member_id: str, depth: int) -> list[Node]:
+        """If it is deeper than that: those on its longest way who read from further off than all
+        below them do. The highest first."""
+        self.depths()
+        node, entries = self.nodes[member_id], list[Node]()
+        if node.depth <= depth:
+            return entries
+        furthest = self.reach(node)
+        while node.depth > 1:
+            node = next(s for s in node.sources if s.depth == node.depth - 1 and s.key < node.key)
+            if (reach := self.reach(node)) > furthest:
+                entries, furthest = [node, *entries], reach
+        return entries
+
     def _list(self, node: Node, member: Holder) -> None:
         if (kind := self.kinds.get(name := _kind_of(member))) is None:
             self._kinds_made += 1
@@ -280,6 +317,7 @@ class SwarmIndex:
             at = bisect_left(self._keys, (node.key, node.id))
             self._keys.insert(at, (node.key, node.id))
             self._key_rows.insert(at, node.row)
+            self.nested_keys += len(node.key) > 1
             self.last_ticket = max(self.last_ticket, max(node.key), -min(node.key))
         self._suspect(node.avoided, 1)
         manifest, begun = code_of(member.manifest), just_begun(member)
@@ -301,6 +339,7 @@ class SwarmIndex:
         if node.key:
             at = bisect_left(self._keys, (node.key, node.id))
             del self._keys[at], self._key_rows[at]
+            self.nested_keys -= len(node.key) > 1
         self._suspect(node.avoided, -1)
         for source, row in node.sources.items():
             self._feeds.vacate(row)
