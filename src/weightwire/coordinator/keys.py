@@ -17,6 +17,10 @@ def below(prefix: str, part: str) -> str:
     return f"{prefix}{_quoted(part)}/"
 
 
+def above(key: str) -> str:
+    return key[:-1].rpartition("/")[0] + "/"
+
+
 def record_key(name: Name) -> str:
     return key_of("records", name.model, name.version, name.variant)
 

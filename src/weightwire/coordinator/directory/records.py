@@ -4,6 +4,7 @@
 - A holder counts for a record only if it carries that record's stamp.
 - A tombstone hides every record of its name up to its own stamp, whatever is announced later.
 - Stamps only grow within a model, and holders bring theirs back, so a lost store loses no order.
+- A record that nobody holds lasts for a grace period, unless its model has many later such ones.
 
 The store changes one key at a time. A holder is therefore written before its record, and the record
 is rewritten on every announcement: of two racing publishers, the second always sees the first.
@@ -13,9 +14,12 @@ from collections.abc import Iterator, Sequence
 
 from weightwire.coordinator.directory.clock import HISTORY_SECONDS, Clock
 from weightwire.coordinator.directory.memo import Memo
-from weightwire.coordinator.keys import holder_key, key_of, record_key
+from weightwire.coordinator.keys import above, holder_key, key_of, record_key
 from weightwire.coordinator.stores.base import ABSENT, Store
 from weightwire.protocol import coordinator_pb2 as pb
+from weightwire.protocol.names import storage_content
+
+MAX_UNHELD = 64  # Of one model. Every `wait` reads them all.
 
 _GRACE_LEASES = 15
 _REMEMBERED_REQUESTS = 16
@@ -28,6 +32,7 @@ class Records:
         self._store, self._lease, self._grace = store, lease, _GRACE_LEASES * lease
         self._clock = clock
         self._renewed: Memo[bool] = Memo(lease)
+        self._until_sweep: Memo[int] = Memo(self._grace)
 
     def named(self, name: pb.Name) -> pb.Record | None:
         if (entry := self._store.get(record_key(name))) is None:
@@ -109,7 +114,30 @@ class Records:
                 self._store.swap(holder_key(name, holder.id), None, listing, self._lease)
             revision, value = entry.revision if entry else ABSENT, record.SerializeToString()
             if self._store.swap(record_key(name), revision, value, self._grace):
+                if entry is None:
+                    self._note_new(name.model)
                 return outcome, record
+
+    def _note_new(self, model: str) -> None:
+        """Sweeps are spaced by how many records they leave, so each record costs the same."""
+        left = self._until_sweep.get(model) or MAX_UNHELD
+        self._until_sweep.put(model, left - 1)
+        if left == 1:
+            self._until_sweep.put(model, max(self._sweep(model), MAX_UNHELD) // 2)
+
+    def _sweep(self, model: str) -> int:
+        """Returns how many records are left. One that gains a holder meanwhile has changed."""
+        entries = self._store.list(key_of("records", model))
+        held = {above(entry.key) for entry in self._store.list(key_of("holders", model))}
+        unheld = []
+        for entry in entries:
+            name = (record := pb.Record.FromString(entry.value)).name
+            if holder_key(name) not in held and record.content != storage_content(name.version):
+                unheld.append((record.stamp, entry))
+        surplus = sorted(unheld)[:-MAX_UNHELD]
+        for _, entry in surplus:
+            self._store.swap(entry.key, entry.revision, None)
+        return len(entries) - len(surplus)
 
     def _decide(
         self,

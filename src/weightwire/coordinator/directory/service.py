@@ -19,7 +19,7 @@ from weightwire.coordinator.directory.records import Records
 from weightwire.coordinator.directory.recovery import Recovery
 from weightwire.coordinator.directory.views import Views
 from weightwire.coordinator.directory.watching import SharedLooks, watch
-from weightwire.coordinator.keys import holder_key, key_of, record_key
+from weightwire.coordinator.keys import above, holder_key, key_of, record_key
 from weightwire.coordinator.rpc.threads import computing
 from weightwire.coordinator.stores.base import Store
 from weightwire.fabric.swarm_excerpts import FEW_MEMBERS, some_holders
@@ -261,7 +261,7 @@ class Directory:
         holders = defaultdict(list)
         for entry in self._store.list(key_of("holders", *scope)):
             holder = pb.Holder.FromString(entry.value)
-            holders[entry.key[:-1].rpartition("/")[0] + "/", holder.stamp].append(holder)
+            holders[above(entry.key), holder.stamp].append(holder)
         variants = defaultdict(list)
         for record in records:
             variants[record.name.model, record.name.version].append(record.name.variant)
