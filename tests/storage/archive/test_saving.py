@@ -53,7 +53,7 @@ def test_a_writer_that_dies_at_any_write_leaves_all_or_nothing(alone, root, monk
         else:
             expected = STEPS[1]
         assert_same_bytes(reader.pull(model, "1").tensors, expected)
-    assert fatal == 3 * ranks + 2
+    assert fatal == 3 * ranks + 3
     command(root, "prune", "--keep", 2, "--grace", 0)
     assert len(command(root, "verify")["versions"]) == 2 * (fatal + 1)
     assert len(list(root.glob("*/data/*"))) == 2 * (fatal + 1)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from weightwire.errors import Conflict
 from weightwire.protocol.names import ranks_content, show
 from weightwire.storage.archive import keys
+from weightwire.storage.archive.newest import point_to
 from weightwire.storage.archive.records import Commit
 from weightwire.storage.archive.versions import Archive
 from weightwire.storage.retrier import Retrier
@@ -64,6 +65,7 @@ class Committer:
             is_over = False
         else:
             whole = self._join(markers)
+            point_to(self._archive, whole, self._retrier)
             key = keys.of_commit(whole.name)
             is_over = self._vault.create(key, whole.encode(), self._retrier) or self.is_done()
             if not is_over:

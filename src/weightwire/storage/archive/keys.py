@@ -21,6 +21,23 @@ def of_commit(name: Name) -> str:
     return f"{of_commits(name.model, name.version)}/{_key(name.variant)}.json"
 
 
+def of_pointers(model: str) -> str:
+    return f"{_key(model)}/newest"
+
+
+def of_pointer(model: str, version: str, stamp: int) -> str:
+    """Their order by name is that of their stamps."""
+    return f"{of_pointers(model)}/{stamp:020}-{_key(version)}"
+
+
+def target_of(pointer: str) -> tuple[int, str] | None:
+    """Its stamp, and the key of its commit. `None` for somebody else's file."""
+    found = re.fullmatch(r"([^/]+)/newest/([0-9]{20})-([^/]+)", pointer)
+    if found is None or not is_key(found[3]):
+        return None
+    return int(found[2]), f"{found[1]}/versions/{found[3]}/{_key('')}.json"
+
+
 def of_markers(model: str, version: str | None = None) -> str:
     return f"{_key(model)}/ranks" + ("" if version is None else f"/{_key(version)}")
 

@@ -77,8 +77,9 @@ def prune(
                 marker = archive.read_record(entry.file.name, retrier)
                 needed |= marker.folders if marker else set()
     as_if_gone = {commit.folder for commit in removed if dry_run}
-    for commit in _all_commits(archive, model_key, retrier):
-        needed |= set() if commit.folder in as_if_gone else commit.folders
+    left = [c for c in _all_commits(archive, model_key, retrier) if c.folder not in as_if_gone]
+    for commit in left:
+        needed |= commit.folders
 
     ended = defaultdict[str, float](lambda: cutoff)
     for commit in removed:
@@ -91,6 +92,12 @@ def prune(
         for folder, entry in _data_files(archive, model_key, retrier)
         if folder not in needed and entry.modified <= ended[folder]
     ]
+    if not left:  # Until then each pointer still says which versions are older.
+        stamps = {commit.stamp for commit in removed}
+        for entry in vault.list(f"{model_key}/newest", retrier):
+            target = keys.target_of(entry.file.name)
+            if target and (target[0] in stamps or entry.modified < cutoff):
+                doomed.append(entry)
     if not dry_run:
         vault.delete([entry.file.name for entry in doomed], retrier)
     return Pruned(removed, bases, sum(entry.file.size for entry in doomed))

@@ -1,11 +1,23 @@
 """The two waits of a training loop: for the next version, and for its readers."""
 
 import time
+from contextlib import suppress
 from functools import partial
 
 from weightwire.errors import Unavailable, first_few
-from weightwire.protocol.coordinator_pb2 import Claim, NextReply, Record, TallyReply, TallyRequest
+from weightwire.protocol.coordinator_pb2 import (
+    Claim,
+    Name,
+    NextReply,
+    Record,
+    TallyReply,
+    TallyRequest,
+)
 from weightwire.protocol.names import show, show_ranks
+from weightwire.storage.archive.newest import newest
+from weightwire.storage.archive.records import Damaged
+from weightwire.storage.archive.versions import Archive
+from weightwire.storage.retrier import Retrier
 from weightwire.telemetry import printable
 from weightwire.transfer.discovery.lookup import VersionLookup
 from weightwire.transfer.node import Node
@@ -15,16 +27,23 @@ from weightwire.transfer.reading.ranks import ranks_awaited
 def wait_for_version(node: Node, model: str, after: str, timeout: float) -> str:
     lookup, stamp = VersionLookup(node, timeout), node.known_stamp(model, after)
 
+    def in_archive(archive: Archive, retrier: Retrier) -> Record | None:
+        nonlocal stamp
+        commit = newest(archive, model, retrier)  # First, as `after` may be saved meanwhile.
+        if commit and after and not stamp:
+            with suppress(Damaged):
+                earlier = archive.find(Name(model=model, version=after), retrier)
+                stamp = earlier.stamp if earlier else 0
+        return commit.record if commit else None
+
     def look(*, watches: bool) -> Record | None:
         nonlocal stamp
         ask = partial(node.directory.next, model, after, stamp)
         reply = lookup.ask_directory(ask, watches=watches, lists=True) or NextReply()
-        commits = lookup.ask_archive(lambda archive, retrier: archive.versions(model, retrier))
-        archived = [commit for commit in commits or () if not commit.variant]
         stamp = stamp or reply.after_stamp
-        stamp = stamp or next((each.stamp for each in archived if each.version == after), 0)
         found = [reply.record] if reply.HasField("record") else []
-        found += [each.record for each in archived[-1:]]
+        if archived := lookup.ask_archive(in_archive):
+            found.append(archived)
         later = (each for each in found if each.stamp > max(stamp, reply.floor))
         return max(later, key=lambda each: each.stamp, default=None)
 
