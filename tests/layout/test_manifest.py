@@ -44,8 +44,8 @@ def test_a_size_that_would_overflow_is_refused():
 
 
 def test_too_many_shards_or_dimensions_are_refused(monkeypatch):
-    with pytest.raises(InvalidInput, match="2,000,000 shards of 16 dimensions, not 1 of up to 17"):
+    with pytest.raises(InvalidInput, match="16 dimensions, not 17"):
         Manifest.of_whole(["a"], [0], [(1,) * 17]).validate()
     monkeypatch.setattr("weightwire.layout.manifest.MAX_SHARDS", 2)
-    with pytest.raises(InvalidInput, match=r"can hold 2 shards .* not 3 "):
+    with pytest.raises(InvalidInput, match="can have 2 shards, not 3:"):
         Manifest.decode(SAMPLE.encoded)

@@ -162,10 +162,10 @@ class Manifest:
 
     def validate(self) -> None:
         """Refuse a manifest that is beyond the limits or contradicts itself."""
-        if len(self) > MAX_SHARDS or self.width > MAX_DIMENSIONS:
+        require_few_enough(len(self))
+        if self.width > MAX_DIMENSIONS:
             raise InvalidInput(
-                f"A process can hold {MAX_SHARDS:,} shards of {MAX_DIMENSIONS} dimensions, "
-                f"not {len(self):,} of up to {self.width}: publish them as several models"
+                f"A tensor can have {MAX_DIMENSIONS} dimensions, not {self.width}: reshape it"
             )
         padding = np.arange(self.width) >= self.ndim[:, None]
         in_range = (
@@ -185,4 +185,15 @@ class Manifest:
             max(held, self.global_shape.clip(1).astype(float).prod(axis=1).max(initial=0))
             > MAX_BYTES
         ):
-            raise InvalidInput("A process can hold 16 TiB of tensors, and these are larger")
+            raise InvalidInput(
+                "A holding can have 16 TiB of tensors, and these are larger: publish them as "
+                "several models"
+            )
+
+
+def require_few_enough(shards: int) -> None:
+    if shards > MAX_SHARDS:
+        raise InvalidInput(
+            f"A holding can have {MAX_SHARDS:,} shards, not {shards:,}: publish them as several "
+            "models"
+        )

@@ -21,9 +21,10 @@ class Footprint:
         self._start = regions.address[self._rows]
         self._end = regions.end[self._rows]
         self._reach = np.maximum.accumulate(self._end)
+        self._low, self._high = (int(self._start[0]), int(self._reach[-1])) if len(rows) else (0, 0)
 
     def touches(self, other: "Footprint") -> bool:
-        if not len(self._rows):
+        if self._high <= other._low or other._high <= self._low:  # A pull asks every holding.
             return False
         before = np.searchsorted(self._start, other._end)
         near = np.flatnonzero((before > 0) & (self._reach[before - 1] > other._start))

@@ -28,10 +28,13 @@ def is_bookkeeping(name: str) -> bool:
 
 def require_safe(names: Sequence[str], where: str) -> None:
     """Refuse names that could lead out of a folder, or that no folder can have."""
-    if unsafe := [repr(name[:200]) for name in names if not is_safe(name)]:
+    if unsafe := [name for name in names if not is_safe(name)]:
+        limits = f" (a name has under {_MAX_NAME_BYTES:,} bytes, and a part {_MAX_PART_BYTES})"
+        is_long = any(len(name.encode(errors="replace")) > _MAX_PART_BYTES for name in unsafe)
         raise InvalidInput(
-            f"{where} has files named {first_few(unsafe)}, which cannot lie inside a folder: "
-            "rename them at the source, or leave them out with `exclude`"
+            f"{where} has files named {first_few([repr(name[:200]) for name in unsafe])}, which "
+            f"cannot lie inside a folder{limits * is_long}: rename them at the source, or leave "
+            "them out with `exclude`"
         )
     folders = {name[:at] for name in names for at, c in enumerate(name) if c == "/"}
     if both := sorted(map(repr, folders.intersection(names))):

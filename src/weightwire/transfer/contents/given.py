@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightwire.errors import InvalidInput
+from weightwire.layout.manifest import require_few_enough
 from weightwire.memory.base import Memory
 
 if TYPE_CHECKING:
@@ -34,4 +35,5 @@ def inspect(tensors: object, *, writable: bool) -> Given:
     from weightwire.memory.tensors import flatten, memory_of_rows
 
     rows = flatten(named := named_tensors(tensors, writable=writable))
+    require_few_enough(len(rows.names))  # Looking at so many would take many seconds.
     return Given(memory_of_rows(rows), named, rows, is_module(tensors))

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from weightwire.errors import WeightwireError
 from weightwire.protocol.coordinator_pb2 import Follower, Held, Name, Record
@@ -22,6 +23,7 @@ _RETRY_SECONDS = 1.0
 _CARRIED_INTERVALS = 1.25  # So that the holder's next heartbeat comes first.
 _MAX_FINISHED = 256
 _MAX_IDLE_MODELS = 1024
+_stamp_of = attrgetter("stamp")
 
 
 @dataclass
@@ -199,12 +201,13 @@ class Following:
 
     def _describe(self, model: str, interest: _Interest) -> Follower:
         waits = [*interest.waits, *(interest.lingers or ())[1:]]
+        latest = {held.variant: held for held in sorted(interest.held.values(), key=_stamp_of)}
         return Follower(
             client_id=self.client_id,
             name=self._name,
             model=model,
             revision=interest.revision,
-            held=interest.held.values(),
+            held=latest.values(),  # No other counts, and all might not fit in a request.
             wanted=interest.wanted,
             waits_after=int(min(waits)) if waits else None,
             finished=sorted(interest.finished),
