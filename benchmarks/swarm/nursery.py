@@ -11,11 +11,13 @@ import traceback
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from types import SimpleNamespace
 
 from benchmarks.swarm import kernel
 from benchmarks.swarm.lab import Failed
 
 ROOT = Path(__file__).parents[2]
+HERE = SimpleNamespace(name="localhost")  # In place of a host, with no lab.
 _CALL_SECONDS = 180
 
 
@@ -107,7 +109,8 @@ def _obey(kind, namespace, pipe):
 
     sys.excepthook = report
     kernel.die_with_parent()
-    kernel.enter(namespace)
+    if namespace != HERE.name:
+        kernel.enter(namespace)
     servant = kind()
     while True:
         try:

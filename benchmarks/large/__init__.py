@@ -1,0 +1,1 @@
+"""Jobs of ten times the usual size, each against a tenth of itself."""
