@@ -17,7 +17,7 @@ import pytest
 import weightwire as ww
 from tests.support.waiting import free_port, kill
 from weightwire.cli.worker import Worker, call_all, results_of
-from weightwire.integrations.compile_caches import CompileCaches, cache
+from weightwire.integrations.compile_caches import CompileCaches, cache, parts
 from weightwire.integrations.compile_caches.table import TOOLS
 from weightwire.settings import COMPILE_CACHES, Settings
 
@@ -241,6 +241,15 @@ def test_an_entry_that_is_being_written_waits_for_the_next_publication(start, tm
     first.publish()
     start("c")
     assert read(triton(tmp_path / "c")) == read(source)
+
+
+def test_a_part_too_many_is_noted_with_the_way_out(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "MAX_PARTS", 1)
+    first = start("a")
+    for name in "kl":
+        write(triton(tmp_path / "a"), {f"{name}/a": b"a"})
+        first.publish()
+    assert "its 1 parts already: to start afresh, retire" in first.report()["notes"][0]
 
 
 def test_over_the_limit_only_what_this_start_compiled_travels(start, tmp_path, monkeypatch):

@@ -110,6 +110,14 @@ def test_a_fleet_asks_the_api_once_however_it_starts(replica, hub, repo):
     assert len(hub.api_calls) == 1
 
 
+def test_each_replica_asks_for_a_list_that_is_too_long_to_share(replica, hub, repo, monkeypatch):
+    monkeypatch.setattr("weightwire.storage.hub.notes.MAX_NOTE_BYTES", 200)
+    hub.push(repo)
+    for _ in range(2):
+        assert_same_bytes(replica().load("org/model", serve=False).tensors, TENSORS)
+    assert len(hub.api_calls) == 2
+
+
 @pytest.mark.parametrize("outage", ["stopped", "failing", "offline"])
 def test_peers_serve_a_pinned_branch_while_the_hub_is_down(replica, hub, repo, outage):
     commit = hub.push(repo)

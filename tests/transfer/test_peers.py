@@ -133,6 +133,13 @@ def test_every_address_of_a_name_is_asked(peer, holder, names, right):
     assert sources_of_pull(peer(f"pods.test:{port}")) == [ips[right]]
 
 
+def test_only_so_many_addresses_are_asked(peer, names, monkeypatch):
+    monkeypatch.setattr("weightwire.transfer.discovery.peer_directory._MAX_ADDRESSES", 2)
+    names["pods.test"] = lambda: ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
+    with pytest.raises(ww.Unavailable, match="0 of 2 peers answered"):
+        peer(f"pods.test:{free_port()}").describe("m", "1", timeout=1)
+
+
 def test_a_name_is_resolved_again_until_a_holder_stands_under_it(peer, holder, names):
     port = free_port()
     holder("old", "0", OTHERS, host="127.0.0.2", port=port)

@@ -127,7 +127,7 @@ class HttpClient:
         if (pause := self._resume_at - time.monotonic()) > 0:
             raise Transient("the server has asked for a pause", retry_after=pause)
         began, first = time.monotonic(), _parts(url)
-        for _ in range(_MAX_REDIRECTS):
+        for _ in range(_MAX_REDIRECTS + 1):
             reply = Reply(url, *self._send(stack, method, _parts(url), headers, retrier, silence))
             if reply.status == 407:
                 raise proxy_refusal()
