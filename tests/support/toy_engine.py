@@ -15,6 +15,7 @@ class Model(nn.Module):
     def __init__(self, kinds, rank=0, size=1):
         super().__init__()
         self.layers = nn.ModuleList(kind(rank, size) for kind in kinds)
+        self._home = torch.get_default_device()
 
     def load_weights(self, weights):
         for name, tensor in weights:
@@ -43,7 +44,7 @@ class Model(nn.Module):
             for name, parameter in layer._parameters.items():
                 if parameter.is_meta:
                     layer._parameters[name] = nn.Parameter(
-                        torch.zeros_like(parameter, device="cpu"), requires_grad=False
+                        torch.zeros_like(parameter, device=self._home), requires_grad=False
                     )
 
 
@@ -66,7 +67,7 @@ class ToyEngine(Engine):
 
     def __init__(self, kinds, folder=None, rank=0, group=None):
         self._folder, self._rank, self._group = folder, rank, group or Group(1)
-        self.model, self.device = Model(kinds, rank, self._group.size), torch.device("cpu")
+        self.model, self.device = Model(kinds, rank, self._group.size), torch.empty(0).device
         self.place = f"tp{rank}of{self._group.size}"
         self.fault = None
         """Called in the middle of the next post-processing."""
@@ -75,7 +76,7 @@ class ToyEngine(Engine):
         return {"layers": [type(layer).__name__ for layer in self.model.layers]}
 
     def scope(self):
-        return nullcontext()
+        return nullcontext() if self.device.type == "cpu" else self.device
 
     def load_weights(self, weights):
         return self.model.load_weights(weights)
@@ -110,7 +111,7 @@ def weights_for(kinds, seed):
     generator = torch.Generator().manual_seed(seed)
 
     def random(*shape):
-        return torch.randn(shape, generator=generator)
+        return torch.randn(shape, generator=generator, device="cpu")
 
     return {
         f"layers.{number}.{name}": tensor.clone()

@@ -19,12 +19,13 @@ class Landing:
         self.window = window
         self._kind = kind
         self._digests: list[Digests] = []
-        # Otherwise the device digests its own tensors, after `scatter`.
-        self._in_steps = window.is_on_host or (kind == XXH3 and not window.has_kernel)
+        # A device digests its own tensors, after `scatter`. On the host `sum64` is too slow to gain
+        # from the cache, and would keep the buffer that a GPU's holder has lent.
+        self._in_steps = kind == XXH3 and not window.has_kernel
         step = count = len(window.runs)
         if self._in_steps and not gil.is_contended():
             step = max(_STEP_BYTES * count // syscalls.total(window.runs), 1)
-        if self._in_steps:
+        if self._in_steps or window.is_on_host:
             step = min(step, BATCH_BLOCKS)  # What one system call takes.
         self.parts = [slice(start, min(start + step, count)) for start in range(0, count, step)]
 

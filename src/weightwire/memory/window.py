@@ -106,8 +106,9 @@ class Window:
             return digest_runs(kind, self.runs)
         digests = np.empty(len(self.runs), dtype=np.uint64)
         for device, contiguous, places in self._alike(np.arange(len(digests), dtype=np.int64)):
-            if device is not None and contiguous:
-                places = _digest_by_kernel(device, kind, self._extents.runs, places, digests)
+            if device is not None and (contiguous or self._gpu_reaches_buffer):
+                runs = self._extents.runs if contiguous else self.runs
+                places = _digest_by_kernel(device, kind, runs, places, digests)
             if not len(places):
                 continue
             if device is None or kind != SUM64:
@@ -115,6 +116,10 @@ class Window:
             else:
                 digests[places] = self._sum64_by_torch(places)
         return digests
+
+    @property
+    def _gpu_reaches_buffer(self) -> bool:
+        return self.buffer is not None and (self.buffer.pinned or bool(self.buffer.handle))
 
     def _sum64_by_torch(self, places: Ints) -> Digests:
         from weightwire.memory.device import on_device

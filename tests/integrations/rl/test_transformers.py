@@ -168,6 +168,7 @@ def test_misuse_names_the_way_out(tmp_path):
         lambda x: x.chunk(4, dim=1),
         lambda x: torch.split(x, [1, 3], dim=-1),
         lambda x: [part.squeeze(0) for part in torch.chunk(x, 3)],
+        lambda x: [part.squeeze() for part in torch.chunk(x, 3)],
         lambda x: x.transpose(1, -1).contiguous().unbind(1),
         lambda x: [torch.cat(x.split(2, 1)[::-1], dim=1)],
         lambda x: [torch.stack(x.unbind(0), dim=-1)],

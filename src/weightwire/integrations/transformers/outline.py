@@ -6,7 +6,7 @@ these stay views. Any other operation is refused, because no view could stand fo
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -103,7 +103,9 @@ def _rearranged(
     return outline([1 if axis is None else shape[axis] for axis in axes], whole.origins, pieces)
 
 
-def _squeeze(whole: Outline, dim: int) -> Outline:
+def _squeeze(whole: Outline, dim: int | None = None) -> Outline:
+    if dim is None:
+        return reduce(_squeeze, reversed(range(whole.ndim)), whole)
     if whole.shape[dim] != 1:
         return whole
     axes = list(range(whole.ndim))

@@ -91,7 +91,7 @@ class Fill:
 
     def lanes(self, source: Source) -> int:
         """Where a GPU digests, more lanes than buffers only shorten the pieces."""
-        if source.transport != "local" or source.portion_bytes or not self.memory.has_kernel:
+        if source.portion_bytes or not self.memory.has_kernel:
             return source.lanes
         return min(source.lanes, _GPU_TO_GPU_LANES if source.gpu_piece_bytes else self._pool.slots)
 
