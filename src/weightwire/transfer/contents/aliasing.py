@@ -13,7 +13,7 @@ from weightwire.memory.digests import XXH3, Digests
 from weightwire.memory.window import digest_blocks
 from weightwire.transfer.node import Node
 from weightwire.transfer.reading.fill import Fill
-from weightwire.transfer.reading.lanes import fetch
+from weightwire.transfer.reading.lanes import read_missing
 from weightwire.transfer.reading.sources import Sources
 from weightwire.transport.channel import LinkError
 
@@ -91,7 +91,7 @@ def _fetch_apart(node: Node, sources: Sources, ledger: Ledger) -> Memory:
     wanted = ledger.needs.wanted
     fill = Fill(allocate_for(wanted, on_disk=_too_large(node, wanted)), node.pool)
     fill.want(ledger)
-    fetch(fill, sources, is_main=False)
+    read_missing(fill, sources, is_main=False)
     fill.copy_ties()
     return fill.memory
 

@@ -21,7 +21,7 @@ from weightwire.transport.channel import LinkError
 _BYTES_PER_LANE = 2 << 20  # Less is not worth a thread and a connection.
 
 
-def fetch(fill: Fill, sources: Sources, *, is_main: bool) -> None:
+def read_missing(fill: Fill, sources: Sources, *, is_main: bool) -> None:
     """Only the main fill of a pull is its progress. Others are scratch memory, or a stream's."""
     while True:
         sources.cover(fill.ledger)

@@ -30,7 +30,7 @@ from weightwire.telemetry import Stopwatch
 from weightwire.transfer.node import Node
 from weightwire.transfer.origins.archive_source import Archived
 from weightwire.transfer.reading.fill import Fill
-from weightwire.transfer.reading.lanes import fetch
+from weightwire.transfer.reading.lanes import read_missing
 from weightwire.transfer.reading.sources import Sources
 
 CONFIG = "config.json"
@@ -125,7 +125,7 @@ def _bytes_of(
         some = wanted.untied(ints(range(len(wanted))[batch]))
         fill = Fill(allocate_for(some), node.pool)
         fill.want(Ledger(needs_of(some, catalog, False, False)))
-        fetch(fill, sources, is_main=False)
+        read_missing(fill, sources, is_main=False)
         fill.copy_ties()
         for address, length in fill.memory.placement.runs.tolist():
             yield ADDRESS_SPACE[address : address + length]

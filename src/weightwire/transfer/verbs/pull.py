@@ -33,7 +33,7 @@ from weightwire.transfer.holding import Holding
 from weightwire.transfer.node import Node
 from weightwire.transfer.origins.outside import Outside
 from weightwire.transfer.reading.fill import Fill
-from weightwire.transfer.reading.lanes import fetch
+from weightwire.transfer.reading.lanes import read_missing
 from weightwire.transfer.reading.sources import Sources
 from weightwire.transfer.results import facts_of, failing_loudly
 from weightwire.transfer.serving.offer import Offer
@@ -196,7 +196,7 @@ class _TensorPull(PullJob):
             claims.release_offers_over(memory, self._options.timeout)
         sources.began_writing = True
         with failing_loudly(lambda: fill.dirty and self._staged is None):
-            fetch(fill, sources, is_main=True)
+            read_missing(fill, sources, is_main=True)
             sources.resorts.outsiders.confirm()
             self._clock.switch("apply")
             if rehearsed is not None:

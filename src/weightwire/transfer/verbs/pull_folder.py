@@ -12,7 +12,7 @@ from weightwire.transfer.contents import claims
 from weightwire.transfer.contents.folder import Folder
 from weightwire.transfer.origins.storage_source import is_in_storage
 from weightwire.transfer.reading.fill import Fill
-from weightwire.transfer.reading.lanes import fetch
+from weightwire.transfer.reading.lanes import read_missing
 from weightwire.transfer.results import failing_loudly
 from weightwire.transfer.serving.offer import Offer
 from weightwire.transfer.verbs.pull_job import PullJob
@@ -34,7 +34,7 @@ class FolderPull(PullJob):
             sources.relay.accepted.set()
             sources.began_writing = True
             with failing_loudly(lambda: False, plainly=(Unauthorized, NotFound)):
-                fetch(fill, sources, is_main=True)
+                read_missing(fill, sources, is_main=True)
                 self._require_unspoiled()
                 with self._clock.during("digests"):
                     destination.require_hashes()

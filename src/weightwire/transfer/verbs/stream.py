@@ -25,7 +25,7 @@ from weightwire.settings import parse_device
 from weightwire.storage.reading.origin import Origin
 from weightwire.transfer.node import Node
 from weightwire.transfer.reading.fill import Fill
-from weightwire.transfer.reading.lanes import fetch
+from weightwire.transfer.reading.lanes import read_missing
 from weightwire.transfer.reading.sources import Sources
 from weightwire.transfer.results import facts_of, failing_loudly, operation
 
@@ -106,7 +106,7 @@ class _Stream:
             clock.switch("staging")
             tensors, fill = self._allocate(ledger, batch)
             clock.switch("apply")
-            ahead.start(partial(fetch, fill, sources, is_main=False))
+            ahead.start(partial(read_missing, fill, sources, is_main=False))
             yield from self._hand_out(ready)
             with failing_loudly(lambda: self._yielded):
                 ahead.finish()
