@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import tests.support.strategies  # noqa: F401
 from tests.support.swarms import Fleet, holder, reader
-from weightwire.fabric.swarm import FEEDS, MAX_DEPTH, Swarm, is_complete, may_read
+from weightwire.fabric.swarm import FEEDS, MAX_DEPTH, Swarm, may_read
+from weightwire.fabric.swarm_members import is_complete
 from weightwire.settings import SELECTORS
 
 

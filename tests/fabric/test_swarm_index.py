@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 import tests.support.strategies  # noqa: F401
 from tests.fabric.test_swarm import depths
 from tests.support.swarms import Fleet, holder, reader
-from weightwire.fabric.swarm import FEEDS, Swarm, is_complete, seated, suffices
+from weightwire.fabric.swarm import FEEDS, Swarm, seated, suffices
 from weightwire.fabric.swarm_excerpts import FEW_MEMBERS, members_for, some_holders
-from weightwire.fabric.swarm_index import SwarmIndex, distance_to
+from weightwire.fabric.swarm_index import SwarmIndex
+from weightwire.fabric.swarm_members import distance_to, is_complete
 
 _places = st.dictionaries(st.sampled_from(["zone", "rack", "host", "numa"]), st.sampled_from("ab"))
 _joins = st.tuples(st.just("join"), _places, st.booleans(), st.sampled_from([b"", b"x"]))

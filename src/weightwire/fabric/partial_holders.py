@@ -9,7 +9,8 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from weightwire.fabric.swarm import FEEDS, Swarm, is_complete
+from weightwire.fabric.swarm import FEEDS, Swarm
+from weightwire.fabric.swarm_members import is_complete
 from weightwire.protocol.coordinator_pb2 import Holder, Record
 
 _ENOUGH_RANKS = 16  # With this many open, another replica adds a handshake and no speed.

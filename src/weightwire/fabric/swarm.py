@@ -25,15 +25,8 @@ import numpy as np
 
 from weightwire.addresses import is_private_to_host
 from weightwire.fabric.selectors import Floats, Prospects, selector_named
-from weightwire.fabric.swarm_index import (
-    Key,
-    Kind,
-    SwarmIndex,
-    distance_to,
-    just_begun,
-    yields_within,
-)
-from weightwire.fabric.swarm_index import is_complete as is_complete
+from weightwire.fabric.swarm_index import Key, Kind, SwarmIndex
+from weightwire.fabric.swarm_members import distance_to, is_complete, just_begun, yields_within
 from weightwire.layout.columns import Bools, Ints
 from weightwire.protocol.coordinator_pb2 import Holder
 

@@ -15,43 +15,28 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from weightwire.addresses import is_private_to_host
 from weightwire.fabric.selectors import load_of
-from weightwire.fabric.topology import distance, own_levels
+from weightwire.fabric.swarm_members import (
+    NOWHERE,
+    is_complete,
+    just_begun,
+    kind_of,
+    sample_of,
+    traits_of,
+    yields_within,
+)
+from weightwire.fabric.topology import own_levels
 from weightwire.layout.columns import Bools, Ints
 from weightwire.protocol.coordinator_pb2 import Holder
 
 Key = tuple[int, ...]
 
-_JUST_BEGUN = 1 / 8  # A reader that steps in starts from nothing, and the other must wait for it.
-_ANYWHERE, _NOWHERE = 1 << 16, -1
 _MAX_LEVEL_COLUMNS = 64
-_EARLIEST = -(2**63)
 
 
 def code_of(text: str | bytes) -> int:
     """Never 0, which stands for nothing."""
     return xxhash.xxh3_64_intdigest(text.encode() if isinstance(text, str) else text) >> 1 | 1
-
-
-def is_complete(member: Holder) -> bool:
-    return not member.HasField("reading")
-
-
-def just_begun(reader: Holder) -> bool:
-    return reader.reading.verified_bytes <= _JUST_BEGUN * reader.nbytes
-
-
-def distance_to(reader: Holder, source: Holder) -> int:
-    levels = reader.reading.levels[:]  # Much quicker than iterating.
-    return distance(reader.place, source.place, levels, source.machine == reader.machine)
-
-
-def yields_within(reader: Holder, source: Holder) -> int:
-    """A newcomer that is nearer to its source than this may use that in spite of it."""
-    if not reader.transports:  # It would be the end of the chain.
-        return _ANYWHERE if just_begun(reader) else _NOWHERE
-    return distance_to(reader, source)
 
 
 @dataclass(eq=False, slots=True)
@@ -140,7 +125,7 @@ class SwarmIndex:
             self.put(member)
 
     def put(self, member: Holder) -> None:
-        node, traits = self._node(member.id), _traits_of(member)
+        node, traits = self._node(member.id), traits_of(member)
         node.member = member
         if traits is None or traits != node.traits:
             self._unlist(node)
@@ -156,7 +141,7 @@ class SwarmIndex:
             self._unlist(node)
             node.member = node.traits = None
             for reader in node.readers:
-                self._feeds.cells[_WITHIN, reader.sources[node]] = _NOWHERE
+                self._feeds.cells[_WITHIN, reader.sources[node]] = NOWHERE
             self._forget_if_unused(node)
 
     def __len__(self) -> int:
@@ -291,9 +276,9 @@ class SwarmIndex:
         return entries
 
     def _list(self, node: Node, member: Holder) -> None:
-        if (kind := self.kinds.get(name := _kind_of(member))) is None:
+        if (kind := self.kinds.get(name := kind_of(member))) is None:
             self._kinds_made += 1
-            kind = self.kinds[name] = Kind(name, self._kinds_made, _sample_of(member))
+            kind = self.kinds[name] = Kind(name, self._kinds_made, sample_of(member))
         node.kind = kind
         kind.nodes[node] = None
         cells, place = self._members.cells, member.place
@@ -325,7 +310,7 @@ class SwarmIndex:
             if (source := self._node(source_id)) is not node:
                 row = node.sources[source] = self._feeds.take()
                 source.readers.add(node)
-                within = yields_within(member, source.member) if source.member else _NOWHERE
+                within = yields_within(member, source.member) if source.member else NOWHERE
                 self._feeds.cells[:, row] = source.row, node.row, count, manifest, within, begun
 
     def _unlist(self, node: Node) -> None:
@@ -388,34 +373,3 @@ class SwarmIndex:
                 value = node.member.place.get(level) if node.member else None
                 self._members.cells[column, node.row] = 0 if value is None else code_of(value)
         return self._members[self._levels[level]]
-
-
-def _traits_of(member: Holder) -> object:
-    """A reader is put again at every heartbeat, mostly with no news but its progress."""
-    if is_complete(member):
-        return None
-    rest = Holder()
-    rest.CopyFrom(member)
-    rest.reading.verified_bytes = int(just_begun(member))
-    return rest.SerializeToString(deterministic=True)
-
-
-def _kind_of(member: Holder) -> Hashable:
-    """All that decides whom it can supply, but for its key."""
-    is_local = not member.address or is_private_to_host(member.address)
-    reach = member.network if is_local else None
-    if member.HasField("rank"):
-        return "rank", reach, member.rank.content, member.manifest
-    if is_complete(member):
-        return "holder", reach, member.has_delta, member.whole or member.manifest
-    serves = bool(member.transports and member.reading.key)
-    return "reader", reach, member.has_delta, member.manifest, serves
-
-
-def _sample_of(member: Holder) -> Holder:
-    sample = Holder()
-    sample.CopyFrom(member)
-    sample.id = ""
-    if member.reading.key:
-        sample.reading.key[:] = [_EARLIEST]
-    return sample

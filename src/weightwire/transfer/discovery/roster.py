@@ -11,7 +11,8 @@ from functools import partial
 from weightwire.errors import NotFound, Unavailable, WeightwireError, first_few
 from weightwire.fabric.machine import network_id
 from weightwire.fabric.schedule import SMALL_BYTES
-from weightwire.fabric.swarm import Picks, Swarm, is_complete, seated
+from weightwire.fabric.swarm import Picks, Swarm, seated
+from weightwire.fabric.swarm_members import is_complete
 from weightwire.protocol import coordinator_pb2 as pb
 from weightwire.protocol.names import show, show_ranks
 from weightwire.storage.archive.records import Commit

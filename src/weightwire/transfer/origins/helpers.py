@@ -24,7 +24,7 @@ from weightwire.fabric.storage_sharing import (
     is_head,
     owners_of,
 )
-from weightwire.fabric.swarm import is_complete
+from weightwire.fabric.swarm_members import is_complete
 from weightwire.layout.columns import Bools, Ints
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Plan

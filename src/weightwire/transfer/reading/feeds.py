@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Collection
 
 from weightwire.fabric.bypass import COMPLETE, Bypass
-from weightwire.fabric.swarm import Picks, is_complete, suffices
+from weightwire.fabric.swarm import Picks, suffices
+from weightwire.fabric.swarm_members import is_complete
 from weightwire.protocol.coordinator_pb2 import Holder
 from weightwire.transfer.discovery.roster import Roster
 from weightwire.transfer.reading.dialer import Dialer

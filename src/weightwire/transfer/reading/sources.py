@@ -13,7 +13,8 @@ from typing import Self, TypeVar
 
 from weightwire.errors import Unavailable, WeightwireError
 from weightwire.fabric.partial_holders import worth_a_try, worth_dialling
-from weightwire.fabric.swarm import FEEDS, Swarm, is_complete, may_read, suffices
+from weightwire.fabric.swarm import FEEDS, Swarm, may_read, suffices
+from weightwire.fabric.swarm_members import is_complete
 from weightwire.layout.ledger import Ledger
 from weightwire.layout.manifest import Manifest
 from weightwire.layout.plan import Plan
