@@ -56,6 +56,7 @@ def _say_bench_table(rows):
     """Its last column has the verdicts, and a ratio or else the first figure is what is judged."""
     (*head, _), *rows = rows
     names = [name.capitalize() if name.isupper() else name for name in head]
+    names = [name.lower() if name == "Weightwire" else name for name in names]
     ratio, shown = head.index("RATIO"), []
     for *cells, verdict in rows:
         cells = [cell.replace("*", r"\*") for cell in cells]

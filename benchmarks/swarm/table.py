@@ -141,9 +141,8 @@ def _remarks(results, trials):
             elif entry and system in SYSTEMS:
                 cores = results.median(trial, system, lambda record: record["cpu_share"])
                 link = results.median(trial, system, partial(_busiest_link, trial))
-                if cores >= _FULL:
-                    verdict = "the link was the limit" if link >= _FULL else "may be CPU-bound"
-                    yield f"{about}: cores {cores:.0%} busy, busiest link {link:.0%}: {verdict}."
+                if cores >= _FULL > link:
+                    yield f"{about}: may be CPU-bound, with cores at {cores:.0%}, links {link:.0%}."
     if not _killed_a_relay(results):
         yield "The killed reader had passed on less than a tenth of the model."
 
