@@ -149,6 +149,17 @@ def test_readers_are_counted_again_after_the_store_is_lost(connect):
         holding.wait_for_readers(1)
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_restarted_coordinator_waits_for_workers_only_if_it_lost_them(connect, tmp_path, is_kept):
+    address = f"127.0.0.1:{free_port()}"
+    settings = {"lease": 600, "store": f"sqlite://{tmp_path}/db" if is_kept else "memory://"}
+    with ww.serve(address, **settings):
+        (trainer := connect(address)).publish("m", "1", weights()).wait_for_readers(timeout=0)
+    with ww.serve(address, **settings):
+        holding = trainer.publish("m", "2", weights())
+        assert is_waiting_for(holding, "any that have yet to report") != is_kept
+
+
 @pytest.mark.parametrize("count", [-1, 1.5, "2", True])
 def test_a_count_that_is_none_is_refused(connect, model, count):
     with pytest.raises(ww.InvalidInput, match="`count` must be an integer"):

@@ -367,16 +367,18 @@ class FollowReply(_message.Message):
     def __init__(self, heartbeat_seconds: _Optional[float] = ...) -> None: ...
 
 class TallyRequest(_message.Message):
-    __slots__ = ("claim", "count", "client_id", "wait_seconds")
+    __slots__ = ("claim", "count", "client_id", "wait_seconds", "connected_seconds")
     CLAIM_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     claim: Claim
     count: int
     client_id: str
     wait_seconds: float
-    def __init__(self, claim: _Optional[_Union[Claim, _Mapping]] = ..., count: _Optional[int] = ..., client_id: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    connected_seconds: float
+    def __init__(self, claim: _Optional[_Union[Claim, _Mapping]] = ..., count: _Optional[int] = ..., client_id: _Optional[str] = ..., wait_seconds: _Optional[float] = ..., connected_seconds: _Optional[float] = ...) -> None: ...
 
 class TallyReply(_message.Message):
     __slots__ = ("done", "retired", "finished", "awaited", "missing_ranks")

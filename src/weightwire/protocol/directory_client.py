@@ -29,9 +29,11 @@ class DirectoryClient(Link):
         super().__init__(settings, SERVICE)
         self._renewing = threading.Lock()
         self._renewable_at: dict[str, float] = {}
+        self._first_answered_at = float("inf")
 
     def call(self, method: str, request: Any, patience: float | None, wait: float = 0) -> Any:
         reply = super().call(method, request, patience, wait)
+        self._first_answered_at = min(self._first_answered_at, time.monotonic())
         if "grants" in reply.DESCRIPTOR.fields_by_name and reply.HasField("grants"):
             self.keyring.learn(reply.grants)
         return reply
@@ -131,6 +133,7 @@ class DirectoryClient(Link):
         return reply
 
     def tally(self, request: pb.TallyRequest, wait: float) -> pb.TallyReply:
+        request.connected_seconds = max(time.monotonic() - self._first_answered_at, 0)
         reply: pb.TallyReply = self.call("Tally", request, wait, wait)
         return reply
 

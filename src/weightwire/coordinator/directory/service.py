@@ -158,6 +158,7 @@ class Directory:
     def tally(self, request: pb.TallyRequest) -> pb.TallyReply:
         claim = request.claim
         checks.check_claims([claim])
+        self._recovery.note_caller(request.connected_seconds)
         name = claim.name
 
         def look() -> pb.TallyReply:
