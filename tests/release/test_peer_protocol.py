@@ -252,10 +252,11 @@ def later_kind(reply):
         ({"greeting": GREETING.pack(b"WWIR", 2, bytes(16))}, "protocol 2"),
         ({"change": later_digests}, "digests"),
         ({"change": later_manifest(0, 2)}, "version 2"),
+        ({"change": later_manifest(16, 200)}, "dtype"),
         ({"change": later_reason}, "weightwire 9"),
         ({"change": later_kind}, "answer"),
     ],
-    ids=["protocol", "digests", "manifest", "reason", "reply"],
+    ids=["protocol", "digests", "manifest", "dtype", "reason", "reply"],
 )
 def test_a_later_holder_is_refused_before_anything_is_written(later, cause):
     part = torch.zeros_like(step(1)["layers.0.up"])  # With all, it would know the manifest already.

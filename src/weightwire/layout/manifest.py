@@ -156,6 +156,10 @@ class Manifest:
         table = np.frombuffer(data, "<i8", cells, _HEADER.size).reshape(count, 3 + 3 * width)
         boxes = (part.astype(np.int64) for part in np.hsplit(table[:, 3:], 3))
         manifest = cls(tuple(names), *(table[:, i].astype(np.int64) for i in range(3)), *boxes)
+        if (code := manifest.dtype.max(initial=0)) >= len(DTYPES):
+            raise InvalidInput(
+                f"The manifest has a dtype of a later release (code {code}): upgrade weightwire"
+            )
         manifest.validate()
         vars(manifest)["encoded"] = data  # Or its digest would need it encoded again.
         return manifest
