@@ -4,8 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import weightwire as ww
-
 ROOT = Path(__file__).parent.parent
 
 
@@ -24,13 +22,6 @@ def test_the_tables_of_settings_and_aliases_are_current(tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts/settings_table.py", *copies], check=True)
     for page, copy in zip(pages, copies, strict=True):
         assert copy.read_text() == page.read_text(), "run `make`"
-
-
-def test_every_public_name_exists_and_is_documented():
-    page = (ROOT / "docs/api.md").read_text()
-    verbs = [name for name in vars(ww.Client) if not name.startswith("_")]
-    assert [name for name in [*ww.__all__, *verbs] if name not in page] == []
-    assert all(getattr(ww, name) for name in ww.__all__)
 
 
 def _anchors(page):

@@ -20,6 +20,7 @@ from tests.release.recorded.common import (
     step,
 )
 from tests.release.recorded.coordinator import fleet, headers_of, serving
+from tests.support.waiting import eventually
 
 CALLS = load("coordinator")
 METHODS = schemas().FindServiceByName("weightwire.v1.Coordinator").methods_by_name
@@ -97,7 +98,7 @@ class ReleasedCoordinator:
     """Gives the recorded reply to a request that is as recorded, and counts as down for others."""
 
     def __init__(self, change=lambda path, reply: reply):
-        self.answered, self.unheard_of, self._change = set(), [], change
+        self.answered, self._change = set(), change
         self._names = Translation(lambda key, _: key in THE_CLIENTS)
         self._lock = threading.Lock()
 
@@ -115,7 +116,6 @@ class ReleasedCoordinator:
             and question(parsed(kinds.request, call["request"])) == question(request)
         ]
         if not like:  # Calls in the background depend on the moment, and are tried again.
-            self.unheard_of.append((path, request))
             context.abort(grpc.StatusCode.UNAVAILABLE, f"The recording has no {path} {request}")
         with self._lock:
             number = next((each for each in like if each not in self.answered), like[-1])
@@ -129,8 +129,10 @@ class ReleasedCoordinator:
 def test_todays_clients_work_with_the_released_coordinator(more):
     coordinator = ReleasedCoordinator(lambda _, reply: reply + more)
     with serving(coordinator) as address, fleet(address):
-        answered = {CALLS[number]["path"].rpartition("/")[2] for number in coordinator.answered}
-    assert set(METHODS) - answered == set(), coordinator.unheard_of
+        # `Follow` is called in the background.
+        eventually(
+            lambda: len({CALLS[n]["path"] for n in set(coordinator.answered)}) == len(METHODS)
+        )
 
 
 def test_a_coordinator_keeps_the_later_fields_of_records_and_listings():

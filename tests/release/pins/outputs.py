@@ -60,13 +60,15 @@ def _outputs(scratch):
     ):
         outputs["doctor"] = printed("doctor")
 
-    store = stores.restore_sqlite(scratch)
-    with started(
-        "serve", "--store", store, "--http", "127.0.0.1:0", "--listen", "127.0.0.1:0"
-    ) as s:
-        outputs["serve"] = when_ready(s)
+    with (
+        stores.coordinator_on(stores.restore_sqlite(scratch)) as settings,
+        mock.patch.dict(os.environ, WEIGHTWIRE_TOKEN=settings.token),
+    ):
+        outputs["status"] = printed("status", "--server", settings.server)
+
+    with started("serve", "--http", "127.0.0.1:0", "--listen", "127.0.0.1:0") as process:
+        outputs["serve"] = when_ready(process)
         server = ["--server", outputs["serve"]["address"]]
-        outputs["status"] = printed("status", *server)
         outputs["pull"] = printed("pull", folder, "--to", scratch / "pulled", *server)
         logged = {"stderr": subprocess.PIPE, "WEIGHTWIRE_LOG_FORMAT": "json"}
         with started("seed", folder, *server, *cache, **logged) as seed:

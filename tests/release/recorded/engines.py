@@ -36,7 +36,9 @@ def running_rank():
         ww.serve() as server,
         ww.connect(server.address, name="trainer") as trainer,
         mock.patch.dict(os.environ, WEIGHTWIRE_SERVER=server.address, WEIGHTWIRE_NAME="engine"),
-        mock.patch.dict(os.environ, WEIGHTWIRE_CACHE_DIR=f"{scratch}/cache"),
+        mock.patch.dict(
+            os.environ, WEIGHTWIRE_CACHE_DIR=f"{scratch}/cache", WEIGHTWIRE_TIMEOUT="20"
+        ),
     ):
         (folder := Path(scratch, "model")).mkdir()
         save_file(weights_for(KINDS, 0), folder / "model.safetensors")
