@@ -5,6 +5,8 @@ import logging
 import random
 import threading
 import time
+import traceback
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -96,6 +98,9 @@ class Link:
                 reply = ask(request, timeout=limit, metadata=self.keyring.headers())
                 self.has_answered, self._in_use = True, at
                 return reply
+            except (KeyboardInterrupt, SystemExit) as interruption:
+                _release_locks_left_by(interruption)
+                raise
             except ValueError:  # How gRPC says that the channel is closed.
                 if not self._closed.is_set():
                     raise
@@ -160,6 +165,17 @@ class Link:
             f"{who} cannot be reached ({cause}){others}: start one with `weightwire serve`, or "
             "point the `server` setting (WEIGHTWIRE_SERVER) at yours"
         )
+
+
+def _release_locks_left_by(interruption: BaseException) -> None:
+    """gRPC's `with` on its channel's `Condition` runs Python code, where a signal's handler may
+    raise with the lock held. Every other thread's calls, heartbeats too, would then wait for ever.
+    """
+    halves = (threading.Condition.__enter__.__code__, threading.Condition.__exit__.__code__)
+    for frame, _ in traceback.walk_tb(interruption.__traceback__):
+        if frame.f_code in halves:
+            with suppress(RuntimeError):  # This thread does not hold it.
+                frame.f_locals["self"].release()
 
 
 def _is_lost(error: grpc.RpcError) -> bool:
