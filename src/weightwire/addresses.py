@@ -4,8 +4,11 @@ import ipaddress
 import os
 import re
 import socket
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
+
+LOOPBACK = "127.0.0.1"
 
 _HOST_NAME = re.compile(r"(?:[A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?")
 
@@ -76,6 +79,15 @@ def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
+def own_ip(host: str) -> str:
+    """Of a host's IP addresses, the first that this machine has, if any. Raises `OSError`.
+
+    On a machine with only IPv6, ::1 stands in for 127.0.0.1, which is every default.
+    """
+    found = resolve(host)
+    return next(filter(_is_own, found + ["::1"] * (LOOPBACK in found)), found[0])
+
+
 def route_to(address: Address) -> str:
     """The IP address of the interface that reaches `address`. Raises `OSError`."""
     failure = OSError(f"{address.host} has no address")
@@ -99,6 +111,14 @@ def listen_on(ip: str, port: int) -> socket.socket:
 def explain(error: OSError) -> str:
     """The cause alone, without the address that `socket` appends to it."""
     return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror)
+
+
+def _is_own(ip: str) -> bool:
+    with suppress(OSError), socket.socket(_family(ip), socket.SOCK_DGRAM) as probe:
+        probe.bind((ip, 0))
+        probe.connect((ip, 9))  # With no IPv4 address at all, the kernel lets any be bound.
+        return True
+    return False
 
 
 def _family(ip: str) -> socket.AddressFamily:

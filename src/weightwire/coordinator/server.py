@@ -14,7 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from weightwire import addresses
-from weightwire.addresses import Address
+from weightwire.addresses import LOOPBACK, Address
 from weightwire.coordinator.access.authenticator import Authenticator
 from weightwire.coordinator.access.callers import Caller
 from weightwire.coordinator.access.grants import Signer
@@ -175,7 +175,7 @@ def serve_privately(listen: str = "127.0.0.1:0", **arguments: object) -> Coordin
 def _listen(who: str, address: object, settings: Settings) -> socket.socket:
     try:
         host, port = addresses.parse_address(str(address))
-        ip = addresses.resolve(host)[0]
+        ip = addresses.own_ip(host)
         if not addresses.is_loopback(ip):
             settings.require_protection(who, ip)
         return addresses.listen_on(ip, port)
@@ -190,5 +190,5 @@ def _listen(who: str, address: object, settings: Settings) -> socket.socket:
 
 def _to_dial(bound: Address) -> Address:
     if addresses.is_wildcard(bound.host):
-        return bound._replace(host="::1" if ":" in bound.host else "127.0.0.1")
+        return bound._replace(host="::1" if ":" in bound.host else addresses.own_ip(LOOPBACK))
     return bound

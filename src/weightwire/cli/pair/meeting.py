@@ -86,7 +86,7 @@ def reach_follower(address: Address, command: str, settings: Settings) -> Link:
 
 def _listen(address: Address, settings: Settings) -> socket.socket:
     try:
-        ip = addresses.resolve(address.host)[0]
+        ip = addresses.own_ip(address.host)
         if not addresses.is_loopback(ip):
             settings.require_protection("--listen", ip)
         return addresses.listen_on(ip, address.port)

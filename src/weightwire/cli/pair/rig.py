@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from weightwire.addresses import Address
+from weightwire.addresses import LOOPBACK, Address, own_ip
 from weightwire.cli import output
 from weightwire.cli.pair.hosts import Host, Role, Site, introduce
 from weightwire.cli.pair.link import PULSE_SECONDS, Link
@@ -18,8 +18,6 @@ from weightwire.cli.worker import Worker
 from weightwire.coordinator.server import serve_privately
 from weightwire.errors import Unavailable, WeightwireError
 from weightwire.settings import Settings
-
-_LOOPBACK = "127.0.0.1"
 
 
 class EndFailed(Unavailable):
@@ -173,7 +171,7 @@ def answer_of(worker: Worker) -> tuple[str | None, Any]:
 
 @contextmanager
 def alone(device: str, settings: Settings) -> Iterator[Rig]:
-    host = Host.this(_LOOPBACK, device, settings)
+    host = Host.this(own_ip(LOOPBACK), device, settings)
     with (
         serve_privately() as coordinator,
         _rig(coordinator.address, host, host, None, settings) as rig,

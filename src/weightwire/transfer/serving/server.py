@@ -43,7 +43,7 @@ def bind(
     """The host to advertise, and a socket that listens there, on a port of that setting."""
     host, allowed = settings.host, getattr(settings, setting)
     try:
-        ip = addresses.resolve(host)[0] if host else ""
+        ip = addresses.own_ip(host) if host else ""
     except OSError as error:
         raise InvalidInput(
             f"The `host` setting {host!r} does not resolve: {error.strerror}"
@@ -76,7 +76,7 @@ def _route(settings: Settings) -> str:
             return addresses.route_to(peer)
     try:
         if settings.peers:  # A Service's name resolves only once one of its pods is ready.
-            return addresses.resolve(socket.gethostname())[0]
+            return addresses.own_ip(socket.gethostname())
         return addresses.route_to(settings.server[-1])
     except OSError as error:
         whom, setting = f"the coordinator at {settings.server}", "server"
