@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from weightwire.addresses import Address
+
 _STEP = 64 << 10
 _OWN_HEADERS = ("connection", "keep-alive", "transfer-encoding", "content-length")
 
@@ -50,14 +52,16 @@ class Front:
     through the body, or "stall" to say nothing until the next `reset`.
     """
 
+    host = "127.0.0.1"
+
     def __init__(self, upstream_url):
         self._upstream = urlsplit(upstream_url).netloc
         self._lock, self._released = threading.Lock(), threading.Event()
         self._clients = set()
         self.reset()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = (_Server6 if ":" in self.host else _Server)((self.host, 0), _Handler)
         self._server.front = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"http://{Address(self.host, self._server.server_port)}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def reset(self):
@@ -137,6 +141,10 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 256
 
 
+class _Server6(_Server):
+    address_family = socket.AF_INET6
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -151,7 +159,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.front._serve(Request(self.command, self.path, self.headers, body), self)
 
-    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
+    do_CONNECT = do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
 
     def log_message(self, *_):
         pass
