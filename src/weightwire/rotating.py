@@ -49,7 +49,7 @@ def split_tokens(text: str) -> tuple[str, ...]:
 
 def parse_tokens(data: bytes) -> tuple[str, ...]:
     """A comment must not be a token that anybody could guess. `cat` leaves each file's BOM in."""
-    lines = text_of(data).replace("\ufeff", "").split("\n")
+    lines = text_of(data).replace("\ufeff", "").replace("\r", "\n").split("\n")
     return split_tokens("\n".join(line for line in lines if not line.lstrip().startswith("#")))
 
 

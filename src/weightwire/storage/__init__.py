@@ -70,6 +70,8 @@ def local_path(uri: object, what: str) -> Path:
     scheme, separator, rest = text.partition("://")
     if separator and scheme.lower() == "file":
         text = unquote(re.sub(r"^localhost(?=/)", "", rest))
+        if "\0" in text:
+            raise InvalidInput(f"Expected {what}, not {uri!r}")
     elif separator and re.fullmatch(r"[A-Za-z][\w+.-]*", scheme):
         raise InvalidInput(f"Expected {what}, not {text.partition('?')[0]!r}")
     return Path(os.path.expanduser(text))

@@ -3,18 +3,26 @@
 import json
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
+from types import UnionType
 from typing import Any
 
+from weightwire.documents import parse_json
 from weightwire.errors import InvalidInput, NotFound, Unauthorized
 from weightwire.integrations.fleet.link import Link, Refused
 from weightwire.integrations.fleet.messages import PROTOCOL, Answer
 
 _NO_FLAG = "start it with --load-format weightwire"
+_STATUS: dict[str, type | UnionType] = {
+    **dict.fromkeys(("model", "version", "problem"), str | None),
+    **dict.fromkeys(("torn", "asleep"), object),
+}
 
 
 class Dialect(ABC):
     pauses_for_adapters = False
+    _FIELDS: Mapping[str, type | UnionType] = _STATUS
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -27,7 +35,7 @@ class Dialect(ABC):
             answers: list[Answer] = self._ask(request)
             if (newest := max(answer["protocol"] for answer in answers)) > PROTOCOL:
                 raise InvalidInput(f"It speaks protocol {newest}: upgrade weightwire here")
-            if all(answer["protocol"] == PROTOCOL for answer in answers):
+            if all(answer["protocol"] == PROTOCOL and self._fits(answer) for answer in answers):
                 return answers
         except (LookupError, TypeError, ValueError):
             pass
@@ -38,6 +46,10 @@ class Dialect(ABC):
         if errors := [answer["error"] for answer in answers if "error" in answer]:
             raise Refused(errors[0])
         return answers
+
+    def _fits(self, answer: Answer) -> bool:
+        """Has the fields that every step is answered with."""
+        return all(isinstance(answer[name], kind) for name, kind in self._FIELDS.items())
 
     @abstractmethod
     def is_paused(self, answers: list[Answer]) -> bool: ...
@@ -65,7 +77,10 @@ class Vllm(Dialect):
     _has_flag = False
 
     def is_paused(self, answers: list[Answer]) -> bool:
-        return bool(self.link.get("/is_paused")["is_paused"])
+        match self.link.get("/is_paused"):
+            case {"is_paused": is_paused}:
+                return bool(is_paused)
+        raise InvalidInput("Its /is_paused does not answer as vLLM's does: check the URL")
 
     def pause(self, *, aborts: bool) -> None:
         self.link.post(f"/pause?mode={'abort' if aborts else 'keep'}&clear_cache=true")
@@ -103,6 +118,8 @@ class Vllm(Dialect):
 
 
 class Sglang(Dialect):
+    _FIELDS = _STATUS | {"paused": object, "adapter_paths": dict}
+
     def is_paused(self, answers: list[Answer]) -> bool:
         return any(answer["paused"] for answer in answers)
 
@@ -137,7 +154,7 @@ class Sglang(Dialect):
     def _ask(self, request: dict[str, Any]) -> Any:
         body = {"handler": "weightwire", "payload": request}
         try:
-            return json.loads(self.link.post("/plugin_weight_update", body)["message"])
+            return parse_json(self.link.post("/plugin_weight_update", body)["message"])
         except Refused as error:
             raise InvalidInput(f"{error}: {_NO_FLAG}") from None
 

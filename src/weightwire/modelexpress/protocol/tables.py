@@ -13,7 +13,7 @@ import numpy as np
 from weightwire.errors import InvalidInput
 from weightwire.layout.columns import Ints, ints, padded
 from weightwire.layout.dtypes import CODE_OF, DTYPES
-from weightwire.layout.manifest import Manifest
+from weightwire.layout.manifest import MAX_DIMENSIONS, Manifest
 from weightwire.modelexpress.protocol.p2p_pb2 import TensorDescriptor
 
 SCHEMA = "mx.reshard.shard_table.v1"
@@ -125,6 +125,8 @@ def _table_of(rows: Sequence[tuple[Any, Any]]) -> Table:
         raise ValueError("a shape, an offset or an address is not a whole number")
     if not list(map(len, wholes)) == list(map(len, offsets)) == list(map(len, shapes)):
         raise ValueError("a shard has other dimensions than its tensor")
+    if max(map(len, wholes), default=0) > MAX_DIMENSIONS:  # Before every row is made that wide.
+        raise ValueError(f"a tensor has over {MAX_DIMENSIONS} dimensions")
     names, codes = [_text(t["name"]) for t, _ in rows], [_code(t["dtype"]) for t, _ in rows]
     whole = Manifest.of_whole(names, codes, wholes)
     manifest = replace(

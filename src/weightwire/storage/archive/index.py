@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import zstandard
 
+from weightwire.documents import parse_json
 from weightwire.errors import InvalidInput
+from weightwire.layout.blocks import BLOCK_BYTES
 from weightwire.layout.columns import Bools, Ints
 from weightwire.layout.manifest import Manifest
 from weightwire.memory.digests import KINDS, Digests
@@ -70,14 +72,18 @@ class Index:
             data = zstandard.decompress(packed)
             text, encoded = _LENGTHS.unpack_from(data)
             start = _LENGTHS.size + text
-            header = json.loads(data[_LENGTHS.size : start])
+            header = parse_json(data[_LENGTHS.size : start])
             require_format(header["format"], where)
             if header["digests"] not in KINDS:
                 raise InvalidInput(f"{where!r} has digests of a later kind: upgrade weightwire")
             manifest = Manifest.decode(data[start : start + encoded])
             numbers = np.frombuffer(data[start + encoded :], dtype="<i8")
             rows, named = len(manifest), header["delta"]
-            table = numbers[rows:].reshape(4 if named else 1, len(manifest.blocks))
+            # Not `manifest.blocks` yet, which for one that claims terabytes takes gigabytes.
+            count = (-(-manifest.own_bytes // BLOCK_BYTES)).sum()
+            table = numbers[rows:].reshape(4 if named else 1, count)
+            if len(numbers) < rows or (numbers[:rows] >> 62).any():
+                raise ValueError
             delta, unsigned = None, table.view(np.uint64)
             if named:
                 names = (str(named[field]) for field in Delta._fields[:4])

@@ -14,11 +14,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from weightwire.documents import is_size, parse_json
 from weightwire.errors import InvalidInput, Unavailable, first_few
 from weightwire.settings import Settings
 from weightwire.storage.disk.locks import FileLock
 from weightwire.storage.fetching.journal import Journal, key_of
-from weightwire.storage.names import WORK
+from weightwire.storage.names import WORK, is_safe
 from weightwire.telemetry import format_bytes
 
 FORMAT_VERSION = 1
@@ -185,15 +186,24 @@ class Cache:
             ) from None
 
 
+def checked_sizes(sizes: object) -> dict[str, int]:
+    """Of files by name, as a record has them. Raises `ValueError`."""
+    if not (
+        isinstance(sizes, dict) and all(map(is_safe, sizes)) and all(map(is_size, sizes.values()))
+    ):
+        raise ValueError("it is no list of files")
+    return sizes
+
+
 def _read(path: Path) -> Entry | None:
     """`None` for whatever else somebody keeps there, which is never counted or removed."""
     try:
         if path.is_symlink():
             return None
-        saved, used_at = json.loads((path / _RECORD).read_bytes()), (path / _RECORD).stat().st_mtime
+        saved, used_at = parse_json((path / _RECORD).read_bytes()), (path / _RECORD).stat().st_mtime
         if saved["format"] > FORMAT_VERSION:
             raise InvalidInput(f"{str(path)!r} is in format {saved['format']}: upgrade weightwire")
-        files = {str(name): int(size) for name, size in saved["files"].items()}
+        files = checked_sizes(saved["files"])
         return Entry(path, str(saved["model"]), str(saved["version"]), files, used_at)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from weightwire.documents import parse_json
 from weightwire.errors import InvalidInput, first_few
 from weightwire.layout.manifest import Manifest
 from weightwire.storage.fetching.journal import Journal
@@ -23,7 +24,7 @@ _WEIGHT_ENDINGS = (".safetensors", ".safetensors.index.json")
 def fetched_into(folder: Path) -> dict[str, list[str]]:
     """The names of the files, by model."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        saved = json.loads((record := folder / _RECORD).read_bytes())
+        saved = parse_json((record := folder / _RECORD).read_bytes())
         if saved["format"] > FORMAT_VERSION:
             raise InvalidInput(
                 f"{str(record)!r} is in format {saved['format']}: upgrade weightwire, or use "

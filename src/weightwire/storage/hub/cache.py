@@ -15,6 +15,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from weightwire.documents import is_size, parse_json
 from weightwire.storage.base import File
 from weightwire.storage.hub.address import COMMIT
 from weightwire.storage.hub.hashes import HASH, Checked
@@ -39,8 +40,7 @@ def blob_of(entry: dict[str, Any]) -> str:
 def checked_tree(tree: object) -> Tree:
     """Raises `ValueError`."""
     if not isinstance(tree, dict) or not all(
-        isinstance(entry, dict) and type(entry.get("size")) is int and 0 <= entry["size"] < 2**62
-        for entry in tree.values()
+        isinstance(entry, dict) and is_size(entry.get("size")) for entry in tree.values()
     ):
         raise ValueError("it is no list of files")
     return tree
@@ -121,7 +121,7 @@ class HubCache:
             self._write(f"trees/{commit}.json", json.dumps(saved, indent=1))
 
     def _saved_tree(self, commit: str) -> Any:
-        return json.loads((self.root / "trees" / f"{commit}.json").read_bytes())
+        return parse_json((self.root / "trees" / f"{commit}.json").read_bytes())
 
     def _lacks_tree(self, commit: str) -> bool:
         """One of a later format is no use to us, but is to the library that wrote it."""

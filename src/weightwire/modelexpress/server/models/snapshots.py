@@ -13,10 +13,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from weightwire.documents import parse_json
 from weightwire.errors import InvalidInput, Unavailable
 from weightwire.modelexpress.server.models.asked import is_on_hub
-from weightwire.storage.fetching.cache import Cache
-from weightwire.storage.names import WORK, Choice, is_safe
+from weightwire.storage.fetching.cache import Cache, checked_sizes
+from weightwire.storage.names import WORK, Choice
 
 FORMAT_VERSION = 1
 
@@ -56,10 +57,10 @@ def recorded(cache: Cache, model: str) -> list[tuple[Snapshot, Path]]:
         # A record that is unusable costs nothing: the next download of that version writes it.
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             if entry.model == model:
-                saved = json.loads((record := entry.path / _RECORD).read_bytes())
-                sizes = {name: int(size) for name, size in saved["files"].items()}
+                saved = parse_json((record := entry.path / _RECORD).read_bytes())
+                sizes = checked_sizes(saved["files"])
                 snapshot = Snapshot(model, entry.version, str(saved["revision"]), sizes)
-                if saved["format"] <= FORMAT_VERSION and all(map(is_safe, sizes)):
+                if saved["format"] <= FORMAT_VERSION:
                     found.append((record.stat().st_mtime_ns, snapshot, entry.path))
     found.sort(key=lambda each: each[0], reverse=True)
     return [(snapshot, folder) for _, snapshot, folder in found]
@@ -71,7 +72,7 @@ def record(snapshot: Snapshot, folder: Path, *, as_newest: bool) -> None:
     saved = {"format": FORMAT_VERSION, "revision": snapshot.revision, "files": snapshot.sizes}
     text = json.dumps(saved, sort_keys=True).encode()
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if (number := json.loads(path.read_bytes())["format"]) > FORMAT_VERSION:
+        if (number := parse_json(path.read_bytes())["format"]) > FORMAT_VERSION:
             raise InvalidInput(
                 f"{str(path)!r} is in format {number}: upgrade weightwire on the coordinator, or "
                 "give it another `cache_dir` (WEIGHTWIRE_CACHE_DIR)"
