@@ -19,7 +19,7 @@ SHARING = tests/storage/services/test_sharing.py
 PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install large soak lint format performance bench bench-peers bench-swarm bench-storage bench-coordinator bench-page bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
+.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install large soak fuzz fuzz-slice lint format performance bench bench-peers bench-swarm bench-storage bench-coordinator bench-page bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
 
 all: proto docs
 
@@ -84,6 +84,13 @@ large: $(READY)
 
 soak: $(READY) .cluster/ready
 	$(RUN) -m tests.reliability.soak $(ARGS)
+
+fuzz: $(READY)
+	$(RUN) -m tests.reliability.fuzz $(ARGS)
+
+# The same inputs each time, so CI never fails on a new find.
+fuzz-slice: $(READY)
+	$(RUN) -m tests.reliability.fuzz --runs 200 --seed 1
 
 lint: $(READY)
 	$(RUN) -m ruff check .
