@@ -19,7 +19,7 @@ SHARING = tests/storage/services/test_sharing.py
 PROTOS = $(wildcard src/weightwire/protocol/*.proto src/weightwire/modelexpress/protocol/*.proto)
 PROTOC = .venv-oldest/bin/python -m grpc_tools.protoc -Isrc
 
-.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install large soak fuzz fuzz-slice lint format performance bench bench-peers bench-swarm bench-storage bench-coordinator bench-page bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
+.PHONY: all proto proto-check docs demo test test-heavy test-fabric test-storage test-cluster test-rl test-modelexpress test-engines test-engines-quick engines test-gpu test-install test-environments large soak fuzz fuzz-slice lint format performance bench bench-peers bench-swarm bench-storage bench-coordinator bench-page bench-tls bench-deltas bench-finetune bench-engines bench-caches bench-modelexpress bench-gpu
 
 all: proto docs
 
@@ -75,6 +75,11 @@ test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
 	$(RUN) -m pytest -m gpu $(APART)
 	$(RUN) -m pytest -m gpu tests/modelexpress
+
+# A user namespace would leave root no other user to become.
+test-environments: $(READY) .venv-oldest/ready .venv-newest/ready .services/ready .cluster/ready
+	$(if $(filter 0,$(shell id -u)),unshare -n sh -ec 'ip link set lo up; exec "$$@"' sh) \
+	    $(RUN) -m pytest -o faulthandler_timeout=600 -n 2 tests/reliability/environments
 
 test-install: .venv/ready .venv-oldest/ready .tools/ready
 	scripts/check_install.sh
@@ -204,6 +209,10 @@ proto-check: .venv-oldest/ready
 .venv-oldest/ready: requirements-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python $(PIP_INSTALL) -r $<
+	@touch $@
+
+.venv-newest/ready: scripts/install_newest_python.sh pyproject.toml .tools/ready
+	PYTHON=$(PYTHON) $<
 	@touch $@
 
 .venv-loaders/ready: requirements-bench.txt
