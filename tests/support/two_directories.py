@@ -138,6 +138,12 @@ class TwoDirectories(Opening):
         assert listed
         assert not [key for key in listed if key.startswith(("tombstones", "stamps"))]
 
+    def test_a_retirement_with_no_id_is_never_taken_for_a_repeat(self, both):
+        for directory in both:
+            announce(directory, RECORD, listing("h"))
+            directory.retire(pb.RetireRequest(model="m", version="1"))
+            assert not directory.list(pb.ListRequest()).versions
+
     def test_the_latest_word_of_a_follower_counts_wherever_it_was_said(self, both):
         one, other = both
         stamp = announce(one, RECORD, listing("h")).record.stamp

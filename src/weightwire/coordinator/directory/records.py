@@ -73,7 +73,7 @@ class Records:
         while True:
             entry = self._store.get(key)
             tombstone = pb.Tombstone.FromString(entry.value if entry else b"")
-            if request_id in tombstone.request_ids:
+            if request_id and request_id in tombstone.request_ids:
                 break
             tombstone = pb.Tombstone(
                 stamp=self._clock.tick(name.model),
