@@ -23,8 +23,13 @@ def test_the_first_failure_is_raised_once_every_lane_has_stopped():
     assert (sorted(started), sorted(finished)) == ([0, 1, 2], [0, 1])
 
 
-def test_a_second_ctrl_c_does_not_leave_a_lane_running():
-    finished = []
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, SystemExit, TimeoutError])
+def test_a_second_signal_does_not_leave_a_lane_running(request, raised):
+    def handler(*_):
+        raise raised
+
+    finished, usual = [], signal.signal(signal.SIGINT, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
 
     def work(item):
         if item == 0:
@@ -34,6 +39,6 @@ def test_a_second_ctrl_c_does_not_leave_a_lane_running():
             time.sleep(0.2)
             finished.append(item)
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(raised):
         run_lanes(range(2), work, 2)
     assert finished == [0]

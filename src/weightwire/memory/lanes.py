@@ -86,11 +86,13 @@ def run_lanes(
         if failures:
             raise failures[0]
     except BaseException as error:
-        while True:
-            with contextlib.suppress(KeyboardInterrupt):
-                stop(error)
-                wait()
-                break
+        try:
+            stop(error)
+        finally:
+            while True:
+                with contextlib.suppress(BaseException):  # Whatever a signal's handler raises.
+                    wait()
+                    break
         raise
     finally:
         failures.clear()  # Their tracebacks would keep the caller's tensors alive.
