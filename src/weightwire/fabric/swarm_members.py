@@ -37,7 +37,7 @@ def traits_of(member: Holder) -> object:
         return None
     rest = Holder()
     rest.CopyFrom(member)
-    rest.reading.verified_bytes = int(just_begun(member))
+    rest.reading.verified_bytes, rest.reading.revision = int(just_begun(member)), 0
     return rest.SerializeToString(deterministic=True)
 
 
