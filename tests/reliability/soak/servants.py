@@ -24,6 +24,7 @@ from weightwire.coordinator.rpc import threads
 
 _WHOLE = slice(None), slice(None)
 _SPOILED_WORDS = 8
+_M_ARENA_MAX = -8
 _CLIENTS_NICENESS = (
     5  # The switch and the directory serve them all, and must not queue behind them.
 )
@@ -82,6 +83,7 @@ class Servant:
         faulthandler.register(signal.SIGUSR1)
         threading.excepthook = _die_of
         torch.set_num_threads(1)
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # `malloc_trim` leaves megabytes in each other.
         gc.freeze()  # Or each collection would copy the fork server's pages.
         if bug:
             bugs.BUGS[bug].plant()
