@@ -71,10 +71,10 @@ test-engines: .services/ready
 engines: .tools/ready
 	@$(MAKE) --no-print-directory --silent --jobs 2 .venv-vllm/ready .venv-sglang/ready
 
+# Only the files with such cases, because the others import what a GPU machine may lack.
 test-gpu: $(READY)
 	@$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
-	$(RUN) -m pytest -m gpu $(APART)
-	$(RUN) -m pytest -m gpu tests/modelexpress
+	$(RUN) -m pytest -m gpu $$(grep -rlE 'mark\.gpu|support\.devices' --include 'test_*.py' tests)
 
 # A user namespace would leave root no other user to become.
 test-environments: $(READY) .venv-oldest/ready .venv-newest/ready .services/ready .cluster/ready
