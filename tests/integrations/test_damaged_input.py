@@ -33,3 +33,8 @@ def test_an_engine_that_answers_in_another_form_is_reported(rank, paused, state)
     answers = RUNNING, {"results": [["weightwire"]]}, {"results": [rank]}, paused
     with answering(*(http_reply(b"HTTP/1.1 200 OK", dumped(answer)) for answer in answers)):
         assert [report.state for report in fleet.status("127.0.0.1:9")] == [state]
+
+
+def test_a_chunk_of_a_negative_size_is_no_answer():
+    with answering(http_reply(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked", b"-5\r\n{}\r\n")):
+        assert "gave no answer" in fleet.status("127.0.0.1:9")[0].error

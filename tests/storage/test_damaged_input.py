@@ -15,6 +15,7 @@ from weightwire.storage.http.proxies import proxy_headers
 from weightwire.storage.hub.api import HubApi
 from weightwire.storage.hub.cache import HubCache
 from weightwire.storage.names import WORK
+from weightwire.storage.objects.refusals import translate
 from weightwire.storage.reading.safetensors import read_header
 from weightwire.storage.retrier import Retrier
 
@@ -71,3 +72,17 @@ def test_a_shape_of_many_dimensions_is_refused_before_any_work_on_it():
     data = framed(json.dumps({"a": entry}).encode(), 8)
     with pytest.raises(ww.InvalidInput, match="1,000 dimensions, and the limit is 16"):
         read_header("it", len(data), lambda start, end: data[start:end])
+
+
+def test_a_code_with_other_digits_is_no_status():
+    refusal = translate("request failed for key k (code: 404\u00b2)", None, "az://c")
+    assert refusal.status == 400
+
+
+@pytest.mark.parametrize("size", [b"-5", b"f" * 40])
+def test_a_chunk_of_an_impossible_size_breaks_the_reply_off(size):
+    reply = http_reply(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked", size + b"\r\n[]\r\n")
+    api = HubApi("org/m")
+    api.endpoint, api.offline = "http://127.0.0.1:9", False
+    with answering(reply), pytest.raises(ww.Unavailable, match="broke off"):
+        api.tree(COMMIT, Retrier(0, 5))

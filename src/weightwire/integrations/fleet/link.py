@@ -54,7 +54,7 @@ class Link:
                 connection.request(method, self._root + path, body, self._headers)
                 response = connection.getresponse()
                 text = response.read(_MAX_ANSWER_BYTES).decode(errors="replace")
-        except (OSError, http.client.HTTPException, UnicodeError) as error:
+        except (OSError, http.client.HTTPException, ValueError) as error:
             raise Unavailable(
                 f"{route} gave no answer ({str(error) or type(error).__name__}): check the URL, "
                 "and the engine's log"

@@ -33,6 +33,7 @@ _MAX_ERROR_BYTES = 64 << 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PASSING = (408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 _FAULTS = (OSError, http.client.HTTPException)
+_BODY_FAULTS = (*_FAULTS, ValueError)  # That is for a chunk of a negative size.
 
 
 class Reply:
@@ -49,14 +50,14 @@ class Reply:
                 count += _receive_all(self._socket, room[count:])
             response.length = (response.length or 0) - count
             return count
-        except _FAULTS as error:
+        except _BODY_FAULTS as error:
             raise Transient(f"its reply broke off ({_cause(error)})") from None
 
     def body(self, limit: int = _MAX_ERROR_BYTES) -> bytes:
         """No more than `limit` bytes of it."""
         try:
             data = self._response.read(limit)
-        except _FAULTS as error:
+        except _BODY_FAULTS as error:
             raise Transient(f"its reply broke off ({_cause(error)})") from None
         if self._response.length and len(data) < limit:
             raise Transient("its reply was cut short")

@@ -32,9 +32,9 @@ def translate(text: str, cloud: Cloud, uri: str) -> Exception:
     status = int(found[1]) if found else 0
     if not status and (one := re.search(r"request failed for key .*\(code: (\w{1,64})\)", text)):
         # One of a batch of deletions. Azure gives a status and words, and S3 only a code.
-        status = int(one[1]) if one[1].isdigit() else _STATUS_OF_CODE.get(one[1], 400)
+        status = int(one[1]) if one[1].isdecimal() else _STATUS_OF_CODE.get(one[1], 400)
         code = "ContainerNotFound" if "container does not exist" in one[0] else one[1]
-        text = "" if code.isdigit() else f"<Code>{code}</Code>"
+        text = "" if code.isdecimal() else f"<Code>{code}</Code>"
     if status == 407 or "proxy authorization required" in text.lower():
         return proxy_refusal()
     if status in (408, 429) or (status >= 500 and status not in (501, 507)):
