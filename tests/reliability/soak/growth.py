@@ -6,10 +6,12 @@ import time
 from tests.reliability.soak.history import Violation
 
 MEMORY, DESCRIPTORS, THREADS = "more memory", "more descriptors", "more threads"
-# gRPC's pool of threads breathes, caches fill, and a coordinator keeps a little for each version.
+# gRPC's pool of threads breathes, and caches fill. A coordinator has views of its last 256
+# versions, records for 15 leases, and for 30 days each version's place in the order.
 ALLOWED = {
     "KiB": (MEMORY, 16 << 10),
     "objects": (MEMORY, 50_000),
+    "a coordinator's objects": (MEMORY, 120_000),
     "descriptors": (DESCRIPTORS, 4),
     "threads": (THREADS, 4),
 }
@@ -29,16 +31,19 @@ async def since(fleet, before):
     """The most that any has grown. Threads get some time to end, since a leak would stay."""
     now, deadline = await at_rest(fleet), time.monotonic() + _SETTLING_SECONDS
     while excess := [
-        Violation(check, f"{slot} went from {before[slot][what]:,} to {usage[what]:,} {what}")
+        Violation(ALLOWED[what][0], f"{slot} went from {before[slot][what]:,} to {count:,} {what}")
         for slot, usage in now.items()
-        for what, (check, allowed) in ALLOWED.items()
-        if usage[what] - before[slot][what] > allowed
+        for what, count in usage.items()
+        if count - before[slot][what] > ALLOWED[what][1]
     ]:
         if time.monotonic() > deadline:
             raise ExceptionGroup("growth", excess)
         await asyncio.sleep(0.5)
         now = await _usage(fleet)
-    return {what: max(now[slot][what] - before[slot][what] for slot in now) for what in ALLOWED}
+    return {
+        what: max(now[slot][what] - before[slot][what] for slot in now if what in now[slot])
+        for what in ALLOWED
+    }
 
 
 async def _usage(fleet):

@@ -74,6 +74,8 @@ def _die_of(failure):
 
 
 class Servant:
+    _OBJECTS = "objects"
+
     def prepare(self, seed, log, bug):
         self._seed = seed
         with open(log, "ab") as file:
@@ -98,7 +100,7 @@ class Servant:
         status = dict(x.split(":", 1) for x in Path("/proc/self/status").read_text().splitlines())
         usage = {
             "KiB": int(status["RssAnon"].split()[0]),
-            "objects": sys.getallocatedblocks(),
+            self._OBJECTS: sys.getallocatedblocks(),
             "descriptors": len(os.listdir("/proc/self/fd")),
             "threads": int(status["Threads"]),
         }
@@ -106,6 +108,8 @@ class Servant:
 
 
 class Coordinator(Servant):
+    _OBJECTS = "a coordinator's objects"
+
     def start(self, listen, settings):
         threads._IDLE_SECONDS = 0.5  # Or the count of its threads would be that of the last burst.
         with _outcome() as outcome:
