@@ -257,16 +257,18 @@ class FindRequest(_message.Message):
     def __init__(self, name: _Optional[_Union[Name, _Mapping]] = ..., network: _Optional[str] = ..., seen_tag: _Optional[str] = ..., wait_seconds: _Optional[float] = ..., few: bool = ..., follower: _Optional[_Union[Follower, _Mapping]] = ...) -> None: ...
 
 class FindReply(_message.Message):
-    __slots__ = ("version", "tag", "incomplete", "grants")
+    __slots__ = ("version", "tag", "incomplete", "grants", "recovering")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
+    RECOVERING_FIELD_NUMBER: _ClassVar[int]
     version: Version
     tag: str
     incomplete: _containers.RepeatedCompositeFieldContainer[Version]
     grants: Grants
-    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tag: _Optional[str] = ..., incomplete: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., grants: _Optional[_Union[Grants, _Mapping]] = ...) -> None: ...
+    recovering: bool
+    def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., tag: _Optional[str] = ..., incomplete: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., grants: _Optional[_Union[Grants, _Mapping]] = ..., recovering: bool = ...) -> None: ...
 
 class JoinRequest(_message.Message):
     __slots__ = ("name", "reader", "wants_members")

@@ -111,6 +111,7 @@ class Directory:
             self._store, prefixes, request.wait_seconds, look, lambda r: r.tag != request.seen_tag
         )
         as_seen_from(request.network, reply.version.holders)
+        reply.recovering = self._recovery.seconds_left > 0
         if not reply.version.holders:
             reply.incomplete.extend(self._ranks.incomplete(name.model, name.version, name.variant))
         return reply

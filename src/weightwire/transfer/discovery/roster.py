@@ -39,6 +39,7 @@ class Roster:
         self.notes: list[str] = []
         self.newer: pb.Version | None = None  # The name has been published again.
         self.incomplete: list[pb.Version] = []  # Runs that are publishing it again.
+        self.may_lack_holders = False  # At the last look, the directory was recovering from a loss.
         self.me = node.listing(relay.id)
         self.me.reading.selector = node.settings.selector
         self.me.reading.levels[:] = node.settings.topology_levels
@@ -174,7 +175,7 @@ class Roster:
         listed = reply.version.record
         with self._lock:
             self._tag, known = reply.tag, self.swarm.members
-            self.incomplete = list(reply.incomplete)
+            self.incomplete, self.may_lack_holders = list(reply.incomplete), reply.recovering
             if listed.content == self.record.content:
                 complete = {holder.id for holder in known.values() if is_complete(holder)}
                 if news := any(holder.id not in complete for holder in reply.version.holders):

@@ -403,6 +403,8 @@ class Sources:
                 # The roster's own thread may have been the one to hear the news.
                 if self.roster.look() or self.roster.swarm is not self._considered:
                     return
+                if self._timeout and self.roster.may_lack_holders:
+                    return
             except Unavailable as error:
                 log.debug("No news of %s: %s", show(self._name), error)
             raise self._failure()
