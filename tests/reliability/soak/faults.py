@@ -6,8 +6,8 @@ import signal
 import time
 from contextlib import asynccontextmanager, suppress
 
-from tests.reliability.soak.fleet import LEASE, Killed
-from tests.reliability.soak.history import DIRECTORY, SLACK, TIMEOUT, Fault
+from tests.reliability.soak.fleet import Killed
+from tests.reliability.soak.history import DIRECTORY, LEASE, SLACK, TIMEOUT, Fault
 from tests.reliability.soak.weights import FILES
 
 # Those of the directory are few, as each can stop the whole fleet for seconds.

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.reliability.soak import weights
-from tests.reliability.soak.history import CRASH, TIMEOUT, Outcome, Violation
+from tests.reliability.soak.history import CRASH, LEASE, TIMEOUT, Outcome, Violation
 from tests.reliability.soak.switch import Switch
 from tests.support.forks import ForkedWorker
 from tests.support.waiting import free_port
 from weightwire import Unavailable
 
-LEASE = 3.0
 FEWEST_PULLS_AT_ONCE = 2
 
 _SERVANTS = "tests.reliability.soak.servants"

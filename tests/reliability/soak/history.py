@@ -6,6 +6,8 @@ A pull *had live sources*, and so had to succeed, if it had the usual timeout an
   whole version or the reader's layout, or every rank. They were not killed, spoiled or asked to
   release it, and it was not retired. Between each and the reader at most two bits were flipped,
   and none in a greeting, which then reads as another protocol's or another token's.
+- The directory had heard of them: they did not pull the version while they or it were cut off or
+  recovering, and were not silent for half a lease.
 - For no more than half its timeout was the reader, one of those holders or the directory paused,
   cut off or recovering, or the machine too busy to run the soak itself.
 
@@ -22,7 +24,7 @@ from tests.reliability.soak.weights import FILES
 
 WRONG_BYTE, LATE, FAILED, CRASH = "a wrong byte", "a late call", "a failed pull", "a crash"
 DIRECTORY, MACHINE = "directory", "machine"
-TIMEOUT = 6.0
+TIMEOUT, LEASE = 6.0, 3.0
 SLACK = 4.0  # Farewells and single attempts may each take a second more, and the machine is busy.
 
 _EXCUSABLE = ("", "NotFound", "Unavailable", "TransferFailed")
@@ -110,6 +112,7 @@ class History:
             held.member
             for held in self.held.get((model, step), ())
             if held.since <= began and ended <= held.until
+            if began == ended or not self._may_be_unlisted(held, began, ended)
             if held.member is not reader and flips[reader.slot, held.member.slot] < _MOST_FLIPS
             if reader.role.transport != "local" or held.member.role.transport != "tcp"
         ]
@@ -174,6 +177,17 @@ class History:
             if MACHINE not in f.victims
         ]
         return Violation(check, "\n".join(filter(None, lines)))
+
+    def _may_be_unlisted(self, held, began, ended):
+        for fault in self._during(began, ended):
+            is_own = fault.victims == (held.member.slot,)
+            if fault.delays and (is_own or DIRECTORY in fault.victims):
+                was_pulled = bool(held.member.role.layout)  # `publish` waits until it is listed.
+                if was_pulled and fault.began <= held.since <= fault.ended + fault.settles:
+                    return True
+                if is_own and min(fault.ended, ended) - fault.began > LEASE / 2:
+                    return True
+        return False
 
     def _during(self, began, ended):
         return [f for f in self._recent if f.began <= ended and began <= f.ended + f.settles]

@@ -122,6 +122,7 @@ class _Client(Servant):
         os.nice(_CLIENTS_NICENESS)
         _dial_through(switch, slot, ports)
         self._client, self._holdings = ww.connect(**settings), {}
+        self._client._node.listen()  # Or one that first serves late would seem to have grown.
         return {}
 
     def rest(self):
