@@ -9,6 +9,7 @@ import numpy as np
 
 from weightwire.layout.columns import Ints
 from weightwire.memory import driver
+from weightwire.memory.collector import collector_paused
 
 _OWNERS_AT_A_GLANCE = 2048  # About 2 ms, or 0.1% of a core in an idle holder.
 
@@ -50,6 +51,7 @@ class Owners:
         self._freed, self._note = freed, note
         self._unseen: list[int] = []
 
+    @collector_paused()
     def watch(self, owners: Sequence[Any], which: Ints, spans: Ints) -> Ints:
         """Each (start, end, device) lies in one of the owners. Returns each owner's hull."""
         if not len(which):

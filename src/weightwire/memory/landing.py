@@ -9,7 +9,7 @@ from weightwire.memory import gil, syscalls
 from weightwire.memory.digests import XXH3, Digests, digest_runs
 from weightwire.memory.window import Window
 
-_STEP_BYTES = 2 << 20
+_STEP_BYTES = 4 << 20
 
 
 class Landing:
