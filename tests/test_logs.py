@@ -63,7 +63,7 @@ def test_every_line_goes_through_a_logger_of_ours_or_a_commands_output():
             direct = {"print", "sys.stderr.write", "warnings.warn", "traceback.print_exc"}
             others |= {name for call in calls if ast.unparse(call.func) in direct}
     # The release's number, and JSON for a parent process.
-    assert others == {"cli/output.py", "cli/app.py", "integrations/engine/files.py"}
+    assert others == {"cli/output.py", "cli/app/__init__.py", "integrations/engine/files.py"}
 
 
 def test_names_stay_text_in_a_programs_own_handlers(server, tmp_path):

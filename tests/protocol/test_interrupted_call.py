@@ -4,18 +4,19 @@ import threading
 import pytest
 
 
-def test_ctrl_c_as_a_call_starts_leaves_the_way_open_to_other_threads(connect):
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError])
+def test_a_signal_as_a_call_starts_leaves_the_way_open_to_other_threads(connect, raised):
     """A signal that comes while gRPC holds its channel's lock is raised as that is let go."""
 
     def press(frame, event, _):
         is_letting_go = event == "call" and frame.f_code is threading.Condition.__exit__.__code__
         if is_letting_go and frame.f_back.f_globals["__name__"] == "grpc._channel":
-            raise KeyboardInterrupt
+            raise raised
 
     client, answers = connect(), []
     sys.setprofile(press)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(raised):
             client.versions("model")
     finally:
         sys.setprofile(None)

@@ -77,6 +77,18 @@ def test_the_kernel_makes_the_xxh3_of_the_library():
     assert digest_blocks(memory, "xxh3", BufferPool(8 << 20, 5)).tolist() == expected
 
 
+def test_no_table_is_left_in_the_pool_of_the_callers_thread():
+    """vLLM loads inside such a pool, and discards all that is in it when it sleeps."""
+    weights, pool = {"w": torch.ones(1 << 16, device="cuda")}, torch.cuda.MemPool()
+    for table in ("_weights", "_xxh3_constants", "_try_kernel"):
+        getattr(device_digests, table).cache_clear()
+    with torch.cuda.use_mem_pool(pool):
+        sum64(weights)
+        assert sum(segment["allocated_size"] for segment in pool.snapshot()) == 0
+        theirs = torch.ones(1024, device="cuda")
+        assert sum(segment["allocated_size"] for segment in pool.snapshot()) == theirs.nbytes
+
+
 def test_a_holder_whose_triton_cannot_compile_still_serves(spawn, server, connect, model, tmp_path):
     holder = spawn(server, env={"CC": "false", "TRITON_CACHE_DIR": str(tmp_path)})
     holder.call("publish", model, "oddities", "cuda")

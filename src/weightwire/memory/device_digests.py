@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -39,15 +40,13 @@ def kernel_takes(device: torch.device, kind: str, runs: Ints) -> Bools:
 def digest_in_place(device: torch.device, kind: str, runs: Ints) -> Digests:
     from weightwire.memory import kernel, kernel_xxh3
 
+    constants = _weights(device) if kind == SUM64 else _xxh3_constants(device)
     with own_stream(device):
         # The kernel reads and writes pinned memory directly, which spares two copies.
         table = torch.empty(runs.shape, dtype=torch.int64, device="cpu", pin_memory=True)
         digests = torch.empty(len(runs), dtype=torch.int64, device="cpu", pin_memory=True)
         table.numpy()[:] = runs
-        if kind == SUM64:
-            kernel.digest(table, digests, _weights(device))
-        else:
-            kernel_xxh3.digest(table, digests, _xxh3_constants(device))
+        (kernel if kind == SUM64 else kernel_xxh3).digest(table, digests, constants)
     return digests.numpy().view(np.uint64).copy()
 
 
@@ -57,10 +56,11 @@ def sum64_of_parts(parts: Sequence[tuple[torch.Tensor, int]], count: int, width:
     The parts come in the order of their places. Takes three times `width` bytes of device memory
     for each block.
     """
-    with own_stream(device := parts[0][0].device):
+    weights = _weights(device := parts[0][0].device)
+    with own_stream(device):
         # Widened first, for some devices would make one more copy to multiply unlike types.
         words = _packed(parts, count * width, width).view(torch.int32).view(count, -1).long()
-        sums = words.mul_(_weights(device)[: width // 4]).sum(dim=1).tolist()
+        sums = words.mul_(weights[: width // 4]).sum(dim=1).tolist()
         del words  # Before the stream goes to another thread, which takes as much again.
     return np.array(sums, dtype=np.int64).view(np.uint64)
 
@@ -81,14 +81,25 @@ def _packed(parts: Sequence[tuple[torch.Tensor, int]], nbytes: int, width: int) 
 
 @cache
 def _weights(device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(sum64_weights()).to(device)
+    return _lasting_copy(sum64_weights(), device)
 
 
 @cache
 def _xxh3_constants(device: torch.device) -> torch.Tensor:
     from weightwire.memory import kernel_xxh3
 
-    return torch.from_numpy(kernel_xxh3.constants()).to(device)
+    return _lasting_copy(kernel_xxh3.constants(), device)
+
+
+def _lasting_copy(values: Ints, device: torch.device) -> torch.Tensor:
+    """Made on another thread: an engine may send this one's allocations to a pool that sleeps."""
+
+    def copy() -> torch.Tensor:
+        with own_stream(device):
+            return torch.from_numpy(values).to(device)
+
+    with ThreadPoolExecutor(1, "weightwire-table") as thread:
+        return thread.submit(copy).result()
 
 
 @cache
@@ -99,8 +110,7 @@ def _try_kernel(device: torch.device) -> bool:
         return False
     try:
         digest_in_place(device, SUM64, ints([(0, 0)]))
-        with own_stream(device):
-            sample = ints([(_weights(device).data_ptr(), _SHORT_XXH3_BYTES + 8)])
+        sample = ints([(_weights(device).data_ptr(), _SHORT_XXH3_BYTES + 8)])
         digest_in_place(device, XXH3, sample)
         with own_stream(device):
             kernel.copy(torch.zeros((1, 3), dtype=torch.int64, device="cpu", pin_memory=True))

@@ -98,9 +98,6 @@ class Link:
                 reply = ask(request, timeout=limit, metadata=self.keyring.headers())
                 self.has_answered, self._in_use = True, at
                 return reply
-            except (KeyboardInterrupt, SystemExit) as interruption:
-                _release_locks_left_by(interruption)
-                raise
             except ValueError:  # How gRPC says that the channel is closed.
                 if not self._closed.is_set():
                     raise
@@ -117,6 +114,9 @@ class Link:
                         warned = True
                         why = str(self._explain(error, server, verdicts))
                         log.warning("%s. Trying for up to %.0f s.", why, give_up - began)
+            except BaseException as interruption:  # Whatever a signal's handler raises.
+                _release_locks_left_by(interruption)
+                raise
             at = (at + 1) % count
             rest = 0 if attempt % count else random.uniform(pause / 2, pause)
             if self._closed.wait(min(rest, give_up - time.monotonic())):

@@ -165,6 +165,16 @@ class History:
             story = f"{member.name} was in {verb} for {overrun:.1f} s more than {timeout:g} s"
             raise self.violation(LATE, story, outcome)
 
+    def judge_answer(self, member, verb, outcome):
+        """Outside a pull, only the loss of the directory or of a holder excuses an error."""
+        if outcome.error not in _EXCUSABLE:
+            raise self.violation(FAILED, f"{member.name}'s {verb} was refused", outcome)
+
+    def require_every_kind_of_pull(self):
+        kinds = ("plain", "staged", "streams", "fetches", "by delta", "tcp", "local")
+        if missing := [kind for kind in kinds if not self.counts[kind]]:
+            raise Violation(FAILED, f"none succeeded of these kinds: {', '.join(missing)}")
+
     def violation(self, check, story, outcome):
         def moment(at):
             return f"{at - self.began:.2f} s"

@@ -80,6 +80,8 @@ async def _soak(fleet, goal, kinds, result):
         before = await growth.at_rest(fleet)
         await run_until(1)
         result.growth = await growth.since(fleet, before)
+        if goal.faults:
+            fleet.history.require_every_kind_of_pull()
         watch.cancel()
 
 

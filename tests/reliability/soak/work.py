@@ -47,7 +47,9 @@ class Work:
         async def publish(rank, member):
             with suppress(Killed):
                 arguments = model, step, rank, len(ranks), run, _is_delta(model, step)
-                if not (await member.call("publish", *arguments, deadline=TIMEOUT)).error:
+                outcome = await member.call("publish", *arguments, deadline=TIMEOUT)
+                self._history.judge_answer(member, "publish", outcome)
+                if not outcome.error:
                     self._hold(member, step, model, step)
 
         await asyncio.gather(*(publish(*each) for each in enumerate(ranks)))

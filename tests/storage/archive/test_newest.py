@@ -1,5 +1,7 @@
 """`wait` finds an archive's newest version without listing them all."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -39,6 +41,14 @@ def test_the_newest_is_found_however_many_are_retired(alone):
         if version == KEPT:
             late.save()
     assert alone().wait("m") == "early"
+
+
+def test_an_older_save_hides_nothing_in_a_copy_that_lost_its_pointers(alone, root):
+    late = (trainer := alone()).publish("m", "early", WEIGHTS)
+    save(trainer, "m", "newer", WEIGHTS)
+    shutil.rmtree(next(root.glob("*/newest")))
+    late.save()
+    assert alone().wait("m") == "newer"
 
 
 def test_a_name_that_is_used_again_takes_its_new_place(trainer, alone):

@@ -171,7 +171,7 @@ class ColdStart:
 
     def _require_one_content(self) -> None:
         """Each rank has looked the name up for itself."""
-        if len(set(self._engine.gather(self._content, across_stages=False))) > 1:
+        if len(set(self._engine.gather(self._content, across_stages=True))) > 1:
             raise Conflict(
                 f"While the ranks loaded {self.version}, it was published again with other bytes: "
                 "start the engine again"

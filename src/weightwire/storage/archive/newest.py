@@ -16,8 +16,12 @@ KEPT = 4
 
 def point_to(archive: Archive, commit: Commit, retrier: Retrier) -> None:
     if not commit.variant:
-        key = keys.of_pointer(commit.model, commit.version, commit.stamp)
-        archive.vault.put(key, [b"\n"], 1, retrier)
+        # A copy of an archive may have lost its pointers, and this version may not be its newest.
+        has_pointers = bool(_pointers(archive, commit.model, retrier))
+        unmarked = None if has_pointers else newest(archive, commit.model, retrier)
+        for each in filter(None, (unmarked, commit)):
+            key = keys.of_pointer(each.model, each.version, each.stamp)
+            archive.vault.put(key, [b"\n"], 1, retrier)
         if older := list(_pointers(archive, commit.model, retrier))[KEPT:]:
             archive.vault.delete(older, retrier)
 
