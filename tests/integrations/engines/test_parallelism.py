@@ -92,6 +92,11 @@ def test_pipeline_parallelism(site):
     assert_runs(engine, new)
 
 
+def test_pipeline_stages_start_at_a_version(site):
+    weights, new = site.weights("llama"), site.published("llama")
+    assert site.start(weights, at=new, pp=2).ready().tokens() == new.tokens
+
+
 def test_data_parallelism(site):
     weights = site.weights("llama")
     engine = site.start(weights, dp=2).ready()
