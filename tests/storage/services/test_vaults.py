@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -55,6 +56,16 @@ def test_opening_asks_nothing_and_a_step_asks_little(store):
     vault.put("a/3", [b"3"], 1 << 40, patient())
     assert len(names(vault, "a")) == 4
     assert methods(store) == ["PUT", "GET", "PUT", "GET"] and vault.latency > 0
+
+
+def test_a_store_that_has_answered_may_then_be_slow(minio, s3):
+    retrier = Retrier(30, 10, unanswered=1)
+    s3.put("a/0", [b"0"], 1, patient())
+    assert len(s3.list("a", retrier)) == 1
+    minio.front.fault = lambda request: time.sleep(1.5)
+    s3.delete(["a/0"], retrier)
+    minio.front.reset()
+    assert names(s3) == []
 
 
 def test_a_missing_bucket_does_not_look_empty(store):

@@ -48,7 +48,9 @@ class Bucket:
     ) -> _T:
         """One attempt. It may raise `Transient` or `Refused`."""
         store = self.cloud.store(min(silence, max(retrier.unanswered, 1.0)), sent_bytes)
-        return self.outcome(started(lambda: question(store)), retrier)
+        answer = self.outcome(started(lambda: question(store)), retrier)
+        retrier.unanswered = retrier.patience  # From now on silence is no wrong address.
+        return answer
 
     def keep_trying(
         self, what: str, attempt: Callable[[float], _T], retrier: Retrier, verb: Verb = "read"
