@@ -499,7 +499,8 @@ def test_a_record_that_is_unusable_is_written_again(serve, push, cache):
     saved = json.loads((path := folder_of(cache) / ".weightwire/modelexpress.json").read_bytes())
     path.write_text(json.dumps(saved | {"added": "later"}))
     assert streamed(calls) == expected
-    for text in "", "[]", *(json.dumps(saved | s) for s in ({"format": 2}, {"files": {"../x": 1}})):
+    damages = {"format": "x"}, {"files": {"../x": 1}}
+    for text in "", "[]", *(json.dumps(saved | damage) for damage in damages):
         path.write_text(text)
         assert failure(calls.ListModelFiles, model_name=NAME)[0] == "NOT_FOUND"
         downloaded(calls, revision=expected[0])
